@@ -8,6 +8,7 @@ makes a schedule worse.
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from onnx_inlay.solver.flow import SINK, UNCUTTABLE, Network
@@ -16,8 +17,7 @@ from onnx_inlay.solver.stages import earliest_stages, mirrored, with_early_cpu
 
 # Both limits count steps, not seconds, so results are the same on every machine.
 _LARGEST_OFFER = 1_000
-_BASE_STEPS = 40_000
-_STEPS_PER_VERTEX = 1
+_STEPS = 120_000
 
 _Net = tuple[int, tuple[int, ...], bool]
 """A tensor's size, its accelerated ends, and whether those are all of its ends.
@@ -39,7 +39,7 @@ def cheapest_stages(graph: Graph) -> list[int]:
     backward = graph.reversed()
     latest = mirrored(earliest_stages(backward), last)
     nets = _nets_with_a_choice(graph, earliest, latest)
-    budget = _Budget(_BASE_STEPS + _STEPS_PER_VERTEX * len(earliest))
+    budget = _Budget(_STEPS)
 
     def improved(stages: list[int]) -> list[int]:
         before = None
@@ -51,8 +51,10 @@ def cheapest_stages(graph: Graph) -> list[int]:
                 stages = mirrored(stages, last)
         return stages
 
-    starts = sorted((earliest, latest), key=lambda stages: _cost(nets, stages))
-    best = min(map(improved, starts), key=lambda stages: _cost(nets, stages))
+    best, other = sorted((earliest, latest), key=partial(_cost, nets))
+    best = improved(best)
+    if budget.steps > 0:
+        best = min(best, improved(other), key=partial(_cost, nets))
     return with_early_cpu(graph, best)
 
 
@@ -102,7 +104,6 @@ class _Sweep:
                     self._nets_of[pin].append(net)
                 for stage in {stages[pin] for pin in pins}:
                     self._nets_in[stage].append(net)
-        budget.steps -= (len(stages) + len(nets)) // 8
 
     def run(self) -> list[int]:
         for stage in sorted(self._nets_in, reverse=True):
@@ -110,6 +111,7 @@ class _Sweep:
                 break
             if offer := self._offer(stage):
                 self._take_best_of(offer, stage)
+        self._budget.steps -= len(self._stages) // 4 + len(self._nets)
         return self._stages
 
     def _latest_moves(self, last: int) -> list[int]:
