@@ -1,6 +1,9 @@
 """Print figures beside their targets, and fail at the end if one was missed."""
 
+import os
 import sys
+import tempfile
+from pathlib import Path
 
 _missed = []
 
@@ -17,7 +20,13 @@ def at_least(name, value, target):
     _judge(name, value, f"at least {target}", value >= target)
 
 
-def finish():
+def run_parts(*parts):
+    """Run those named on the command line, or all. Each gets an empty folder and cache."""
+    for part in parts:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as folder:
+                os.environ["INLAY_CACHE_DIR"] = folder
+                part(Path(folder))
     sys.exit(f"missed: {'; '.join(_missed)}" if _missed else 0)
 
 

@@ -1,4 +1,4 @@
-"""The solver's speed and the quality of its cut. Run: python -m benchmarks.solver"""
+"""The solver's speed and the quality of its cut. Run: python -m benchmarks.solver [PART...]"""
 
 import graphlib
 import statistics
@@ -6,7 +6,7 @@ import time
 from importlib.util import find_spec
 
 import onnx_inlay as inlay
-from benchmarks.figures import at_least, at_most, finish, show
+from benchmarks.figures import at_least, at_most, run_parts, show
 from tests.support import graphs
 
 SHAPES = {
@@ -33,7 +33,7 @@ def cycle_check(tensors):
     sorter.prepare()
 
 
-def scaling():
+def scaling(_):
     for name, make in SHAPES.items():
         small = seconds(inlay.partition, *make(10_000))
         supported, tensors = make(100_000)
@@ -43,7 +43,10 @@ def scaling():
         at_most(f"{name}: against 10,000 nodes", large / small, 13)
 
 
-def against_torch():
+def against_torch(_):
+    if not find_spec("torch"):
+        print("torch.fx: not compared (pip install torch==2.13.0)")
+        return
     import torch.fx
     from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
     from torch.fx.passes.operator_support import create_op_support
@@ -69,7 +72,7 @@ def against_torch():
     at_most("partitions", len(inlay.partition(supported, tensors).partitions), len(theirs))
 
 
-def cut_quality():
+def cut_quality(_):
     to_optimum, to_earliest = [], []
     for seed in range(300):
         supported, tensors = graphs.random_graph(seed, 12 + seed % 30, reach=(4, 8, None)[seed % 3])
@@ -87,10 +90,4 @@ def cut_quality():
 
 
 if __name__ == "__main__":
-    scaling()
-    cut_quality()
-    if find_spec("torch"):
-        against_torch()
-    else:
-        print("torch.fx: not compared (pip install torch==2.13.0)")
-    finish()
+    run_parts(scaling, cut_quality, against_torch)

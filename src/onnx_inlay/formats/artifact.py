@@ -1,0 +1,56 @@
+"""The record that marks a model as an artifact. docs/formats.md describes it."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from onnx_inlay.errors import ArtifactError, ModelError
+from onnx_inlay.formats.source import Source
+
+FORMAT = 1
+MANIFEST_KEY = "onnx_inlay.artifact"
+PLAN_KEY = "onnx_inlay.plan"
+_CURE = "Copy the artifact with all of its side files, or compile it again."
+
+
+class Manifest(NamedTuple):
+    target: str
+    soc: str
+    sdk_version: str
+    files: Mapping[str, tuple[int, str]]
+    """The size and XXH3-128 digest of each side file."""
+    contexts: int
+
+    def dumps(self) -> str:
+        target = {"name": self.target, "soc": self.soc, "sdk_version": self.sdk_version}
+        files = {name: {"size": size, "xxh3": sum_} for name, (size, sum_) in self.files.items()}
+        return json.dumps(
+            {"format": FORMAT, "target": target, "files": files, "contexts": self.contexts}
+        )
+
+    @classmethod
+    def loads(cls, text: str, name: str) -> Self:
+        try:
+            record = json.loads(text)
+            if record["format"] > FORMAT:
+                raise ArtifactError(
+                    f"{name} is in artifact format {record['format']}, and this release reads up "
+                    f"to {FORMAT}. Upgrade onnx-inlay."
+                )
+            target = [str(record["target"][key]) for key in ("name", "soc", "sdk_version")]
+            files = {n: (int(f["size"]), str(f["xxh3"])) for n, f in record["files"].items()}
+            return cls(target[0], target[1], target[2], files, int(record["contexts"]))
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise ArtifactError(f"{name} has a damaged artifact record. Compile it again.") from None
+
+    def check_side_files(self, source: Source, fingerprint: Callable[[Path], str]) -> None:
+        """A damaged context can crash the plugin, and damaged weights give wrong answers."""
+        try:
+            paths = source.find({name: size for name, (size, _) in self.files.items()})
+        except ModelError as error:
+            raise ArtifactError(f"{error} {_CURE}") from None
+        if damaged := [n for n, path in paths.items() if fingerprint(path) != self.files[n][1]]:
+            raise ArtifactError(
+                f"{source.name} has damaged side files: {', '.join(map(repr, damaged))}. {_CURE}"
+            )

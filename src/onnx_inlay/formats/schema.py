@@ -1,0 +1,108 @@
+"""ONNX's protobuf classes, and a few helpers for models held as skeletons."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from google.protobuf.message import DecodeError
+
+from onnx_inlay.errors import ModelError
+
+if TYPE_CHECKING or "onnx" in sys.modules:
+    from onnx import onnx_ml_pb2 as _generated
+else:
+    # `import onnx` takes longer than a whole cached compile, and only its generated module is
+    # needed. Protobuf hands out the same classes if `onnx` is imported later.
+    _file = Path(find_spec("onnx").origin).with_name("onnx_ml_pb2.py")
+    _generated = module_from_spec(spec_from_file_location("onnx_ml_pb2", _file))
+    _generated.__spec__.loader.exec_module(_generated)
+
+AttributeProto = _generated.AttributeProto
+GraphProto = _generated.GraphProto
+ModelProto = _generated.ModelProto
+NodeProto = _generated.NodeProto
+TensorProto = _generated.TensorProto
+TensorShapeProto = _generated.TensorShapeProto
+TypeProto = _generated.TypeProto
+ValueInfoProto = _generated.ValueInfoProto
+
+Shape = tuple[int | str | None, ...]
+
+
+def parse(model: bytes, name: str = "the model") -> ModelProto:
+    try:
+        return ModelProto.FromString(model)
+    except DecodeError as error:
+        raise ModelError(f"{name} is damaged: {error}. Download or export it again.") from None
+
+
+def tensor_info(name: str, element: int, shape: Shape | None) -> ValueInfoProto:
+    info = ValueInfoProto(name=name)
+    info.type.tensor_type.elem_type = element
+    if shape is not None:
+        info.type.tensor_type.shape.SetInParent()
+    for size in shape or ():
+        dim = info.type.tensor_type.shape.dim.add()
+        if isinstance(size, int):
+            dim.dim_value = size
+        elif size:
+            dim.dim_param = size
+    return info
+
+
+def shape_of(info: ValueInfoProto) -> Shape | None:
+    """None where even the rank is unknown. Some exporters write a free dimension as -1."""
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in info.type.tensor_type.shape.dim
+    )
+
+
+def make_node(
+    op_type: str, inputs: Iterable[str], outputs: Iterable[str], **integers: int
+) -> NodeProto:
+    node = NodeProto(op_type=op_type, input=inputs, output=outputs)
+    for name, value in integers.items():
+        node.attribute.add(name=name, i=value, type=AttributeProto.INT)
+    return node
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for body in subgraphs(node):
+            yield from all_graphs(body)
+
+
+def all_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    for body in all_graphs(graph):
+        yield from body.initializer
+        for node in body.node:
+            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+
+
+def initializer_names(graph: GraphProto) -> set[str]:
+    sparse = {tensor.values.name for tensor in graph.sparse_initializer}
+    return sparse | {tensor.name for tensor in graph.initializer}
+
+
+def reads(node: NodeProto) -> list[str]:
+    """A node's inputs, then the outer values that its subgraphs capture. No name repeats."""
+    names = list(node.input)
+    for body in subgraphs(node):
+        own = initializer_names(body) | {value.name for value in body.input}
+        own.update(name for inner in body.node for name in inner.output)
+        used = [name for inner in body.node for name in reads(inner)]
+        names += (name for name in used + [v.name for v in body.output] if name not in own)
+    return [name for name in dict.fromkeys(names) if name]

@@ -1,0 +1,90 @@
+"""Write a model with its weights in an aligned side file, and publish files atomically."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from onnx_inlay.errors import OutputError
+from onnx_inlay.formats.outline import Weight
+from onnx_inlay.formats.source import Source
+from onnx_inlay.storage.stamps import file_digest
+
+_PAGE = 4096
+
+
+def write_weights(source: Source, folder: Path, stem: str) -> tuple[bytes, Path | None]:
+    """Stream the weights into a side file. Returns the model that refers to it, and its path."""
+    offsets: dict[tuple[str | None, int, int], int] = {}
+    draft = folder / "weights.draft"
+    with draft.open("wb") as file:
+        for weight in source.outline.weights:
+            origin = (weight.location, weight.offset, weight.size)
+            if weight.depth is not None and origin not in offsets:
+                file.write(bytes(-file.tell() % _PAGE))
+                offsets[origin] = file.tell()
+                file.write(source.view(weight))
+    side_file = draft.rename(folder / side_file_name(stem, file_digest(draft), "weights"))
+
+    def place(weight: Weight) -> bytes:
+        if weight.depth is None:
+            return weight.holding(source.view(weight))
+        return weight.at(side_file.name, offsets[weight.location, weight.offset, weight.size])
+
+    if not offsets:
+        side_file.unlink()
+    return source.outline.render(place), side_file if offsets else None
+
+
+def side_file_name(stem: str, digest: str, suffix: str) -> str:
+    """Named by content, so a new side file never overwrites one that an earlier model needs."""
+    return f"{stem}.{digest[:16]}.{suffix}"
+
+
+@contextlib.contextmanager
+def staged(output: Path) -> Iterator[Path]:
+    """Give a path to write in place of `output`, with any side files beside it.
+
+    They are moved in when the block ends well, the main file last. Until that one rename,
+    whatever was at `output` stays whole.
+    """
+    from filelock import FileLock
+
+    staging = output.with_name(f".{output.name}.staging")
+    lock = output.with_name(f".{output.name}.lock")
+    try:
+        if output.is_dir():
+            raise IsADirectoryError(0, "it is a folder. Give the path of a file")
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock):
+            try:
+                shutil.rmtree(staging, ignore_errors=True)  # left by a killed process
+                staging.mkdir()
+                yield staging / output.name
+                for file in sorted(staging.iterdir(), key=lambda file: file.name == output.name):
+                    _move(file, output.with_name(file.name))
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    lock.unlink()
+    except OSError as error:
+        raise OutputError(
+            f"cannot write {output}: {error.strerror or error}. Anything there is unharmed."
+        ) from error
+
+
+def refuse_overwriting(output: Path, inputs: list[Path]) -> None:
+    if output.exists() and any(output.samefile(path) for path in inputs):
+        raise OutputError(f"{output} is also an input. Choose another output path.")
+
+
+def _move(file: Path, destination: Path) -> None:
+    with file.open("rb+") as written:
+        os.fsync(written.fileno())
+    try:
+        file.replace(destination)
+    except PermissionError:
+        # Windows will not replace a file that a session has mapped. The same bytes will do.
+        if not destination.is_file() or file_digest(destination) != file_digest(file):
+            raise

@@ -1,0 +1,1 @@
+"""Loading in place: the session, the packed cache and memory accounting."""

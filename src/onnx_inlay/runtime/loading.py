@@ -1,0 +1,234 @@
+"""Choose a route for a model: the packed cache, else in place, else as stock would load it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import onnxruntime as ort
+
+from onnx_inlay.errors import ArtifactError, ModelError
+from onnx_inlay.formats.artifact import Manifest
+from onnx_inlay.formats.sessions import (
+    CONTEXT_PATH,
+    DISABLE_PREPACKING,
+    WEIGHTS_FOLDER,
+    explain_refusal,
+    is_ort_error,
+    plain_message,
+    wants_custom_ops,
+)
+from onnx_inlay.formats.source import Source, StrPath
+from onnx_inlay.runtime import entries, memory, routes
+from onnx_inlay.runtime.options import CallerOptions, configured, lent
+from onnx_inlay.runtime.packed import NotCachedError, PackedCache
+from onnx_inlay.runtime.routes import Layout, Observation, Route
+from onnx_inlay.runtime.summary import Summary, summarise
+from onnx_inlay.storage.stamps import file_digest, stamp
+from onnx_inlay.storage.store import Store
+
+# Azure's provider is in every stock build, and takes no node of an ordinary model.
+_CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
+_ATTEMPTS = 3
+
+
+class Request(NamedTuple):
+    options: Any
+    providers: Mapping[str, Mapping[str, str]]
+    disabled_optimizers: Sequence[str]
+    reads_model_options: bool
+    cache: bool | StrPath
+    prepack: bool
+    borrow: bool
+
+
+class Loaded(NamedTuple):
+    summary: Summary
+    caller: CallerOptions
+    layout: Layout
+    seen: Observation
+    cache: str
+    cache_reason: str | None
+    custom_ops: bool
+
+
+Opener = Callable[[str | bytes, Any, bool], None]
+"""Creates the session from a model and options. True means that the options name the providers."""
+
+
+class Loader:
+    def __init__(
+        self, source: Source, request: Request, open_session: Opener, summary: Summary | None
+    ) -> None:
+        """`summary` is given for a buffer that was loaded before, and may be gone by now."""
+        self._source, self._request, self._open_session = source, request, open_session
+        self._store, self._no_store = _open_store(request.cache)
+        self._private_before = memory.private_bytes()
+        self._summary = summary or summarise(source, self._store)
+        self._caller = CallerOptions.read(request.options, self._summary)
+        self._entries = {} if request.prepack else {DISABLE_PREPACKING: "1"}
+        self._custom_ops = False
+        self._new_mappings: set[bytes] | None = None
+
+    def load(self) -> Loaded:
+        if self._summary.manifest is not None:
+            return self._loaded(self._artifact(), "unused", "an artifact is compiled already")
+        if reason := self._needs_stock():
+            return self._loaded(self._as_stock(reason), "unused", reason)
+        try:
+            return self._loaded(*self._packed(), None)
+        except NotCachedError as error:
+            reason = str(error)
+        try:
+            layout = self._in_place()
+        except Exception as error:
+            if not is_ort_error(error):
+                raise
+            layout = self._as_stock(f"loading in place failed: {plain_message(error)}")
+        return self._loaded(layout, "unused", reason)
+
+    def _loaded(self, layout: Layout, cache: str, reason: str | None) -> Loaded:
+        self._source.forget()
+        seen = Observation(memory.private_bytes() - self._private_before, self._new_mappings)
+        return Loaded(self._summary, self._caller, layout, seen, cache, reason, self._custom_ops)
+
+    def _needs_stock(self) -> str | None:
+        settings = self._caller.settings
+        if self._caller.supplies_weights:
+            return "the options supply weights of their own"
+        if settings.properties["optimized_model_filepath"] or (
+            settings.entries.get("ep.context_enable") == "1"
+        ):
+            return "the options save a model, which must not depend on our layout"
+        if self._request.reads_model_options and self._summary.has_own_options:
+            return "the model's own options replace ours"
+        return None
+
+    def _packed(self) -> tuple[Layout, str]:
+        if self._store is None:
+            raise NotCachedError(self._no_store)
+        others = (self._request.providers.keys() - _CPU_PROVIDERS) & {*ort.get_available_providers()}
+        if others or self._caller.has_providers:
+            raise NotCachedError("it serves only the CPU provider")
+        settings = self._caller.settings
+        if unfit := [name for name in entries.UNCACHEABLE if name in settings.entries]:
+            raise NotCachedError(f"the options set {unfit[0]}")
+        settings = settings._replace(entries=settings.entries | self._entries)
+        off = self._request.disabled_optimizers
+        route, built = PackedCache(self._store, self._source, self._summary, settings, off).route()
+        try:
+            return self._open(route), "built" if built else "hit"
+        except Exception as error:  # such as eviction by another process a moment ago
+            if not is_ort_error(error):
+                raise
+            raise NotCachedError(f"its entry did not load: {plain_message(error)}") from None
+
+    def _in_place(self) -> Layout:
+        source = self._source
+        for _ in range(_ATTEMPTS):
+            before = source.path and stamp(source.path)
+            source.forget()
+            if source.path or self._caller.has_providers:
+                route = routes.from_files(source)
+            else:
+                route = routes.from_buffer(source, borrow=self._request.borrow)
+            try:
+                layout = self._open(route)
+            except Exception as error:
+                if self._caller.original is None or not wants_custom_ops(error):
+                    raise
+                self._custom_ops = True
+                layout = self._open(routes.from_files(source))
+            # ONNX Runtime opens the file again by name, and our offsets fit only the one we read.
+            if before == (source.path and stamp(source.path)):
+                return layout
+        raise ModelError(f"{source.name} keeps changing. Load it once it has been written.")
+
+    def _as_stock(self, reason: str) -> Layout:
+        source, asked = self._source, self._caller.settings.entries
+        # These two make stock Python segfault on bytes.
+        unsafe = (entries.USE_BYTES_DIRECTLY, entries.USE_BYTES_FOR_INITIALIZERS)
+        changes = {name: "0" for name in unsafe if name in asked}
+        if source.path:
+            model: str | bytes = source.given
+        else:
+            model = bytes(source.data)
+            if source.folder:
+                changes[WEIGHTS_FOLDER] = str(source.folder)
+        layout = Layout({}, 0, {reason: self._summary.weight_bytes}, self._summary.nodes)
+        try:
+            return self._open(Route(model, changes, layout), original=True)
+        except Exception as error:
+            if not is_ort_error(error):
+                raise
+            message = explain_refusal(source.name, error)
+        raise ModelError(message)
+
+    def _artifact(self) -> Layout:
+        from onnx_inlay.targets import target_named
+
+        source = self._source
+        manifest = Manifest.loads(self._summary.manifest or "", source.name)
+        manifest.check_side_files(source, self._store.fingerprint if self._store else file_digest)
+        route = routes.from_files(source)
+        if source.folder:  # contexts are looked for beside this path
+            beside = {CONTEXT_PATH: str(source.folder / "artifact.onnx")}
+            route = route._replace(entries={**route.entries, **beside})
+        contexts = sum(size for name, (size, _) in manifest.files.items() if name.endswith(".bin"))
+        copies = {**route.layout.copies, "NPU contexts, which the plugin loads itself": contexts}
+        route = route._replace(layout=route.layout._replace(copies=copies))
+        options, hint = None, "Compile it again."
+        if manifest.contexts and not self._caller.has_providers:
+            target = target_named(manifest.target, manifest.soc)
+            hint = (
+                f"It was built for {manifest.soc} with SDK {manifest.sdk_version}, and this is SDK "
+                f"{target.sdk_version}. Install the matching plugin, or compile it again."
+            )
+            if _version(manifest.sdk_version) > _version(target.sdk_version):
+                raise ArtifactError(f"{source.name} needs a newer SDK. {hint}")
+            options = self._caller.copy()
+            if options.log_severity_level < 0:  # the plugin warns of features that nobody asked for
+                options.log_severity_level = 3
+            target.attach(options, self._request.providers)
+        try:
+            return self._open(route, options)
+        except Exception as error:
+            if not is_ort_error(error):
+                raise
+            raise ArtifactError(f"{source.name} did not load: {plain_message(error)}. {hint}") from None
+
+    def _open(self, route: Route, attached: Any = None, *, original: bool = False) -> Layout:
+        caller = self._caller
+        changes = {**route.entries, **self._entries}
+        level = None
+        if route.level is not None and route.level < caller.settings.level:
+            level = ort.GraphOptimizationLevel(route.level)
+        before = memory.mappings()
+        if caller.original is not None and (original or caller.has_providers or self._custom_ops):
+            if not original and caller.settings.entries.get(entries.MODEL_FORMAT) == "ORT":
+                changes[entries.MODEL_FORMAT] = "ONNX"
+            with lent(caller.original, changes, level) as options:
+                self._open_session(route.model, options, False)
+        else:
+            options = configured(attached or caller.copy(), changes, level)
+            if route.buffer is not None:
+                options.add_external_initializers_from_files_in_memory(
+                    [routes.BUFFER], [route.buffer], [len(route.buffer)]
+                )
+            self._open_session(route.model, options, attached is not None)
+        after = memory.mappings()
+        self._new_mappings = after - before if after and before else None
+        return route.layout
+
+
+def _open_store(cache: bool | StrPath) -> tuple[Store | None, str | None]:
+    if not cache:
+        return None, "cache=False"
+    store = Store(None if cache is True else cache)
+    try:
+        store.open()
+    except OSError as error:
+        return None, f"the cache folder cannot be used: {error}"
+    return store, None
+
+
+def _version(text: str) -> list[int]:
+    return [int(part) for part in text.split(".") if part.isdecimal()]

@@ -1,0 +1,57 @@
+"""Ask the operating system what this process holds."""
+
+import ctypes
+import mmap
+import os
+import sys
+from pathlib import Path
+
+_PROC = Path("/proc/self")
+
+
+def private_bytes() -> int:
+    """Resident memory that no file backs, once the allocator has given back what is free."""
+    if sys.platform == "linux" and _PROC.exists():
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc only
+            trim(0)
+        _, resident, shared, *_ = map(int, (_PROC / "statm").read_bytes().split())
+        return (resident - shared) * mmap.PAGESIZE
+    import psutil
+
+    # Windows counts a page of a mapped file as unique until a second process touches it.
+    memory = psutil.Process().memory_full_info()
+    return int(getattr(memory, "private", memory.uss))
+
+
+def peak_bytes() -> int:
+    """The most resident memory so far, the pages of mapped files included."""
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
+    else:
+        import resource
+
+        if _PROC.exists():  # Linux's ru_maxrss starts from the parent's
+            return int((_PROC / "status").read_bytes().split(b"VmHWM:")[1].split()[0]) << 10
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def mappings() -> set[bytes] | None:
+    """This process's mappings, unparsed. None where the system does not list their offsets."""
+    try:
+        return set((_PROC / "maps").read_bytes().splitlines())
+    except OSError:
+        return None
+
+
+def file_ranges(lines: set[bytes]) -> dict[str, list[tuple[int, int]]]:
+    """The start and end of each mapped range, by file."""
+    ranges: dict[str, list[tuple[int, int]]] = {}
+    for line in lines:
+        addresses, _, offset, _, _, *name = line.split(maxsplit=5)
+        if name:
+            low, high = (int(address, 16) for address in addresses.split(b"-"))
+            path = os.fsdecode(name[0]).removesuffix(" (deleted)")
+            ranges.setdefault(path, []).append((int(offset, 16), int(offset, 16) + high - low))
+    return ranges

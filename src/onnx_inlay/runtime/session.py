@@ -1,0 +1,148 @@
+"""A replacement for `onnxruntime.InferenceSession` that uses weights where they lie."""
+
+import os
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import onnxruntime as ort
+
+from onnx_inlay.formats.sessions import WEIGHTS_FOLDER
+from onnx_inlay.formats.source import Source, StrPath
+from onnx_inlay.runtime import entries
+from onnx_inlay.runtime.loading import Loaded, Loader, Request
+from onnx_inlay.runtime.settings import Settings, entry
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+    from onnx_inlay.runtime.report import MemoryReport
+
+Providers = Sequence[str | tuple[str, dict[Any, Any]]]
+
+
+class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
+    """An ONNX Runtime session whose weights are mapped from a file or borrowed from a buffer.
+
+    It takes the stock session's arguments, has all of its methods, and adds three keywords.
+
+    Args:
+        path_or_bytes: An `.onnx` or `.ort` model or an artifact, as a path or any buffer.
+        cache: Keep packed weights on disk, so that processes share them. True, False or a folder.
+        prepack: Let kernels rearrange weights for speed. Without the cache, that copies them.
+        base_dir: Where a model given as a buffer finds its external data.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: "StrPath | Buffer",
+        sess_options: Any = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        cache: bool | StrPath = True,
+        prepack: bool = True,
+        base_dir: StrPath | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._cache = cache if isinstance(cache, bool) else os.path.abspath(cache)  # noqa: PTH100
+        self._prepack, self._kwargs = prepack, kwargs
+        self._loaded: Loaded | None = None
+        self._borrow = True
+        base_dir = base_dir or entry(sess_options, WEIGHTS_FOLDER) or None
+        if isinstance(path_or_bytes, str | os.PathLike):
+            self._source = Source.from_file(path_or_bytes, base_dir)
+            super().__init__(self._source.given, sess_options, providers, provider_options, **kwargs)
+            return
+        # The view pins the buffer: while we hold it, the buffer can't be freed or resized.
+        with memoryview(path_or_bytes) as view:
+            directly = entry(sess_options, entries.USE_BYTES_DIRECTLY) == "1"
+            for_life = directly and entry(sess_options, entries.USE_BYTES_FOR_INITIALIZERS) == "1"
+            snapshot = not view.c_contiguous or not (view.readonly or directly)
+            self._borrow = view.readonly or for_life or snapshot
+            buffer = view.tobytes() if snapshot or not view.nbytes else view.cast("B")
+            self._source = Source.from_buffer(buffer, base_dir)
+            del buffer
+        try:
+            super().__init__(b"", sess_options, providers, provider_options, **kwargs)
+        except BaseException:
+            self._source.release_buffer()
+            raise
+        assert self._loaded is not None
+        if not self._borrow or (snapshot and self._loaded.cache != "unused"):
+            self._source.release_buffer()
+
+    def memory_report(self) -> "MemoryReport":
+        """How many bytes of weights are mapped, borrowed and copied, and why any were copied."""
+        from onnx_inlay.runtime.report import account
+
+        loaded = self._loaded
+        assert loaded is not None
+        return account(loaded.layout, loaded.seen, loaded.cache, loaded.cache_reason)
+
+    def get_session_options(self) -> Any:
+        """The options as the caller gave them, without our changes."""
+        assert self._loaded is not None
+        return self._loaded.caller.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as the arguments: the other process loads the same path, and shares its pages."""
+        assert self._loaded is not None
+        caller = self._loaded.caller
+        if self._source.path is None:
+            raise TypeError("only a session made from a path can be pickled")
+        if caller.has_providers or caller.supplies_weights or self._loaded.custom_ops:
+            raise TypeError("options that hold providers, weights or custom ops cannot be pickled")
+        keywords = {"cache": self._cache, "prepack": self._prepack, "base_dir": self._source.folder}
+        reopen = partial(_reopen, type(self), **keywords, **self._kwargs)
+        settings = caller.settings if caller.original is not None else None
+        return reopen, (self._source.given, settings, *self._asked_providers)
+
+    def _create_inference_session(
+        self, providers: Any, provider_options: Any, disabled_optimizers: Iterable[str] | None = None
+    ) -> None:
+        """The base class calls this to load, and again whenever the providers change."""
+        create = super()._create_inference_session
+        disabled = list(disabled_optimizers or ())
+
+        def open_session(model: str | bytes, options: Any, options_name_providers: bool) -> None:
+            is_path = isinstance(model, str)
+            self._model_path, self._model_bytes = (model, None) if is_path else (None, model)
+            self._sess_options = options
+            try:
+                if options_name_providers:
+                    self.disable_fallback()  # the CPU alone cannot run an artifact
+                    create(None, None, disabled)
+                else:
+                    create(providers, provider_options, disabled)
+            finally:
+                self._model_path = self._source.path and self._source.given
+                self._model_bytes = None
+
+        request = Request(
+            self._sess_options_initial,
+            _by_name(providers, provider_options),
+            disabled,
+            self._read_config_from_model,
+            self._cache,
+            self._prepack,
+            self._borrow,
+        )
+        known = self._loaded.summary if self._loaded and not self._source.path else None
+        self._loaded = Loader(self._source, request, open_session, known).load()
+        self._asked_providers = providers, provider_options
+
+
+def _reopen(
+    kind: type[InferenceSession], path: str, settings: Settings | None, *args: Any, **kwargs: Any
+) -> InferenceSession:
+    return kind(path, settings and settings.options(), *args, **kwargs)
+
+
+def _by_name(providers: Any, provider_options: Any) -> dict[str, dict[str, str]]:
+    """Stock's own check, told that every name exists: a plugin may not be registered yet."""
+    from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
+
+    names = [item[0] if isinstance(item, tuple) else item for item in providers or ()]
+    names, options = check_and_normalize_provider_args(providers, provider_options, names)
+    return dict(zip(names, options, strict=True))

@@ -1,0 +1,58 @@
+"""`SessionOptions` as plain values, which can be compared, hashed and sent to another process."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import onnxruntime as ort
+
+from onnx_inlay.runtime import entries
+
+_LEVEL = "graph_optimization_level"
+_GRAPH_CHANGING_PROPERTIES = (_LEVEL, "use_deterministic_compute")
+
+
+class Settings(NamedTuple):
+    properties: dict[str, Any]
+    entries: dict[str, str]
+    dims: Sequence[tuple[str, str, int]] = ()
+    """The name, denotation and size of each free dimension that is fixed."""
+
+    @classmethod
+    def of(cls, options: Any) -> Self:
+        names = [n for n, member in vars(ort.SessionOptions).items() if isinstance(member, property)]
+        values = {name: getattr(options or ort.SessionOptions(), name) for name in names}
+        found = ((name, entry(options, name)) for name in (entries.KNOWN if options else ()))
+        return cls(
+            {name: getattr(value, "value", value) for name, value in values.items()},
+            {name: value for name, value in found if value},
+        )
+
+    @property
+    def level(self) -> int:
+        return int(self.properties[_LEVEL])
+
+    def graph_changing(self) -> Self:
+        return self._replace(
+            properties={name: self.properties[name] for name in _GRAPH_CHANGING_PROPERTIES},
+            entries={n: value for n, value in self.entries.items() if n in entries.GRAPH_CHANGING},
+        )
+
+    def options(self) -> Any:
+        options = ort.SessionOptions()
+        for name, value in self.properties.items():
+            setattr(options, name, type(getattr(options, name))(value))
+        for name, value in self.entries.items():
+            options.add_session_config_entry(name, value)
+        for name, denotation, size in self.dims:
+            if name:
+                options.add_free_dimension_override_by_name(name, size)
+            else:
+                options.add_free_dimension_override_by_denotation(denotation, size)
+        return options
+
+
+def entry(options: Any, name: str) -> str | None:
+    try:
+        return None if options is None else str(options.get_session_config_entry(name))
+    except RuntimeError:
+        return None

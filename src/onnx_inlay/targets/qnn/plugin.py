@@ -1,0 +1,51 @@
+"""Find and register the plugin."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import onnxruntime as ort
+
+from onnx_inlay.errors import TargetError
+from onnx_inlay.formats.sessions import plain_message
+
+PROVIDER = "QNNExecutionProvider"
+_registering = threading.Lock()
+
+
+def package() -> Any:
+    try:
+        import onnxruntime_qnn
+    except ImportError:
+        raise TargetError(
+            "Qualcomm's QNN plugin is not installed. Run `pip install onnxruntime-qnn` "
+            "(Linux and Windows only)."
+        ) from None
+    return onnxruntime_qnn
+
+
+def devices() -> list[Any]:
+    """The plugin's devices. Registers it first, unless the program has."""
+    with _registering:
+        if not _registered():
+            try:
+                ort.register_execution_provider_library(PROVIDER, package().get_library_path())
+            except TargetError:
+                raise
+            except Exception as error:
+                raise TargetError(
+                    f"the QNN plugin cannot start: {plain_message(error)}. "
+                    "Run `pip install --force-reinstall onnxruntime-qnn onnxruntime`."
+                ) from None
+    if not (found := _registered()):
+        raise TargetError("the QNN plugin finds no device here. Check the NPU's driver.")
+    return [d for d in found if d.device.type == ort.OrtHardwareDeviceType.NPU] or found[:1]
+
+
+def add_provider(options: Any, settings: Mapping[str, str]) -> None:
+    backend = {} if "backend_type" in settings else {"backend_path": package().get_qnn_htp_path()}
+    options.add_provider_for_devices(devices(), {**backend, **settings})
+
+
+def _registered() -> list[Any]:
+    return [device for device in ort.get_ep_devices() if device.ep_name == PROVIDER]

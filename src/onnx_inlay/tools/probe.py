@@ -1,0 +1,68 @@
+"""One measured process of `inlay bench`.
+
+It is run as a script and imports nothing of ours before the baseline, so that our import counts
+in our time and memory. It reports its load, then times more runs for each line that it is sent.
+"""
+
+import json
+import runpy
+import sys
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+_memory = runpy.run_path(str(Path(__file__).parents[1] / "runtime" / "memory.py"))
+
+
+def _stage() -> dict[str, int]:
+    return {"private_bytes": _memory["private_bytes"](), "peak_bytes": _memory["peak_bytes"]()}
+
+
+def _load(job: dict[str, Any], model: str | bytes) -> Any:
+    options = ort.SessionOptions() if job["entries"] else None
+    for name, value in job["entries"].items():
+        options.add_session_config_entry(name, value)  # type: ignore[union-attr]
+    if job["ours"] is not None:
+        import onnx_inlay
+
+        return onnx_inlay.InferenceSession(model, options, **job["ours"])
+    if job["target"]:  # an artifact needs its plugin under stock, too
+        from onnx_inlay.targets import target_named
+
+        target_named(*job["target"]).attach(options := options or ort.SessionOptions(), {})
+    return ort.InferenceSession(model, options)
+
+
+def _say(reply: object) -> None:
+    print("\nreply:" + json.dumps(reply), flush=True)
+
+
+def _main(job: dict[str, Any]) -> None:
+    with np.load(job["feed"]) as archive:
+        feed = dict(archive)
+    stages = {"baseline": _stage()}
+    model = Path(job["model"]).read_bytes() if job["as_buffer"] else job["model"]
+    stages["model read or mapped"] = _stage()
+    start = time.perf_counter()
+    session = _load(job, model)
+    seconds = time.perf_counter() - start
+    stages["session ready"] = _stage()
+    arrays = (o for o in session.run(None, feed) if isinstance(o, np.ndarray) and o.dtype != object)
+    checksums = [zlib.crc32(array.tobytes()) for array in arrays]
+    stages["first run"] = _stage()
+    _say({"stages": stages, "load_seconds": seconds, "checksums": checksums})
+    for line in sys.stdin:
+        times: list[float] = []
+        while sum(times) < float(line):
+            start = time.perf_counter()
+            session.run(None, feed)
+            times.append(time.perf_counter() - start)
+        _say(times)
+
+
+if __name__ == "__main__":
+    _main(json.loads(sys.argv[1]))
