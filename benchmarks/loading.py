@@ -48,7 +48,9 @@ def workers(_):
     both = {"a": STOCK, "b": WARM}
     stock, ours = measure(models.kokoro(), models.kokoro_feed(), both, workers=8, turns=0).values()
     show("eight Kokoro workers: total Pss in MiB, stock", stock.workers_pss_bytes / MIB)
-    at_most("eight Kokoro workers: total Pss", ours.workers_pss_bytes / stock.workers_pss_bytes, 0.3)
+    at_most(
+        "eight Kokoro workers: total Pss", ours.workers_pss_bytes / stock.workers_pss_bytes, 0.3
+    )
 
 
 def first_load(folder):
@@ -70,7 +72,9 @@ def watched(job):
         report, parent = pool.submit(reply, process), psutil.Process(process.pid)
         while not report.done():
             with contextlib.suppress(OSError, IndexError):
-                for pid in Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split():
+                for pid in (
+                    Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()
+                ):
                     status = Path(f"/proc/{pid}/status").read_text()
                     child = int(status.split("VmHWM:")[1].split()[0]) << 10
                     peak = max(peak, child + parent.memory_info().rss)

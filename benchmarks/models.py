@@ -39,7 +39,11 @@ def write_large(path, layers, width=4096, blocker=None, every=4):
     with path.with_suffix(".data").open("wb") as file:
         for layer in range(layers):
             tensor = TensorProto(name=f"w{layer}", data_type=1, dims=weight.shape, data_location=1)
-            place = {"location": Path(file.name).name, "offset": file.tell(), "length": weight.nbytes}
+            place = {
+                "location": Path(file.name).name,
+                "offset": file.tell(),
+                "length": weight.nbytes,
+            }
             for key, entry in place.items():
                 tensor.external_data.add(key=key, value=str(entry))
             np.roll(weight, layer, axis=0).tofile(file)

@@ -68,7 +68,9 @@ def against_torch(_):
     start = time.perf_counter()
     theirs = partitioner.propose_partitions()
     elapsed = time.perf_counter() - start
-    at_least("times faster than torch.fx", elapsed / seconds(inlay.partition, supported, tensors), 200)
+    at_least(
+        "times faster than torch.fx", elapsed / seconds(inlay.partition, supported, tensors), 200
+    )
     at_most("partitions", len(inlay.partition(supported, tensors).partitions), len(theirs))
 
 

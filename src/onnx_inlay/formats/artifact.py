@@ -42,7 +42,9 @@ class Manifest(NamedTuple):
             files = {n: (int(f["size"]), str(f["xxh3"])) for n, f in record["files"].items()}
             return cls(target[0], target[1], target[2], files, int(record["contexts"]))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise ArtifactError(f"{name} has a damaged artifact record. Compile it again.") from None
+            raise ArtifactError(
+                f"{name} has a damaged artifact record. Compile it again."
+            ) from None
 
     def check_side_files(self, source: Source, fingerprint: Callable[[Path], str]) -> None:
         """A damaged context can crash the plugin, and damaged weights give wrong answers."""

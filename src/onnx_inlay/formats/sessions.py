@@ -63,7 +63,11 @@ def explain_refusal(name: str, error: object) -> str:
     """Why ONNX Runtime will not load a model, and the way out."""
     cause = plain_message(error)
     if re.search(r"under development|Unsupported model IR version|official support", cause):
-        cause = re.sub(r"^.*(Opset \d+) is under development.*(Current official .*)", r"\1 is too new. \2", cause)
+        cause = re.sub(
+            r"^.*(Opset \d+) is under development.*(Current official .*)",
+            r"\1 is too new. \2",
+            cause,
+        )
         cure = "Upgrade onnxruntime, or export the model for an older opset"
     elif re.search("cycle|acyclic|topologically sorted", cause):
         cause, cure = f"its graph has a cycle ({cause})", "Export it again"

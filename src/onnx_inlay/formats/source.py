@@ -46,7 +46,9 @@ class Source:
     def from_file(cls, path: StrPath, base_dir: StrPath | None = None) -> Self:
         given = Path(path)
         if given.is_dir():
-            models = sorted(p.name for p in given.iterdir() if p.suffix.lower() in (".onnx", ".ort"))
+            models = sorted(
+                p.name for p in given.iterdir() if p.suffix.lower() in (".onnx", ".ort")
+            )
             hint = f", such as {given / models[0]}" if models else ""
             raise ModelError(f"{given} is a folder. Give the path of a model file{hint}.")
         if not given.is_file():

@@ -105,7 +105,9 @@ class Loader:
     def _packed(self) -> tuple[Layout, str]:
         if self._store is None:
             raise NotCachedError(self._no_store)
-        others = (self._request.providers.keys() - _CPU_PROVIDERS) & {*ort.get_available_providers()}
+        others = (self._request.providers.keys() - _CPU_PROVIDERS) & {
+            *ort.get_available_providers()
+        }
         if others or self._caller.has_providers:
             raise NotCachedError("it serves only the CPU provider")
         settings = self._caller.settings
@@ -193,7 +195,9 @@ class Loader:
         except Exception as error:
             if not is_ort_error(error):
                 raise
-            raise ArtifactError(f"{source.name} did not load: {plain_message(error)}. {hint}") from None
+            raise ArtifactError(
+                f"{source.name} did not load: {plain_message(error)}. {hint}"
+            ) from None
 
     def _open(self, route: Route, attached: Any = None, *, original: bool = False) -> Layout:
         caller = self._caller

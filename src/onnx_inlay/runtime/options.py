@@ -49,7 +49,9 @@ class CallerOptions(NamedTuple):
 
 def copy_of(options: Any) -> Any:
     """A session hands out a copy of its options, even before it is initialised."""
-    as_onnx = {entries.MODEL_FORMAT: "ONNX"} if entry(options, entries.MODEL_FORMAT) == "ORT" else {}
+    as_onnx = (
+        {entries.MODEL_FORMAT: "ONNX"} if entry(options, entries.MODEL_FORMAT) == "ORT" else {}
+    )
     with lent(options, as_onnx):
         holder = native.InferenceSession(options, _model([]), False, False)
     if options.enable_profiling:

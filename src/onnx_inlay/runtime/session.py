@@ -52,7 +52,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         base_dir = base_dir or entry(sess_options, WEIGHTS_FOLDER) or None
         if isinstance(path_or_bytes, str | os.PathLike):
             self._source = Source.from_file(path_or_bytes, base_dir)
-            super().__init__(self._source.given, sess_options, providers, provider_options, **kwargs)
+            super().__init__(
+                self._source.given, sess_options, providers, provider_options, **kwargs
+            )
             return
         # The view pins the buffer: while we hold it, the buffer can't be freed or resized.
         with memoryview(path_or_bytes) as view:
@@ -99,7 +101,10 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         return reopen, (self._source.given, settings, *self._asked_providers)
 
     def _create_inference_session(
-        self, providers: Any, provider_options: Any, disabled_optimizers: Iterable[str] | None = None
+        self,
+        providers: Any,
+        provider_options: Any,
+        disabled_optimizers: Iterable[str] | None = None,
     ) -> None:
         """The base class calls this to load, and again whenever the providers change."""
         create = super()._create_inference_session

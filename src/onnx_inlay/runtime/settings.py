@@ -19,7 +19,9 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, options: Any) -> Self:
-        names = [n for n, member in vars(ort.SessionOptions).items() if isinstance(member, property)]
+        names = [
+            n for n, member in vars(ort.SessionOptions).items() if isinstance(member, property)
+        ]
         values = {name: getattr(options or ort.SessionOptions(), name) for name in names}
         found = ((name, entry(options, name)) for name in (entries.KNOWN if options else ()))
         return cls(

@@ -101,7 +101,9 @@ class Store:
         files = list(folder.iterdir())
         size = sum(file.stat().st_size for file in files)
         sums = {file.name: self.fingerprint(file) for file in files}
-        _write_sealed(folder / _MANIFEST, {"label": label, "size": size, "files": sums, "data": data})
+        _write_sealed(
+            folder / _MANIFEST, {"label": label, "size": size, "files": sums, "data": data}
+        )
         self.discard(home := self.root / "entries" / name)
         return Entry(folder.rename(home), label, size, 0, data)
 
