@@ -16,6 +16,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any, Literal, ParamSpec, Self, TypeVar, cast
 
 from onnx_inlay.errors import InlayError
@@ -60,16 +61,28 @@ class Workers:
 
     def call(self, function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         """Return the function's result. Our own errors pass through; the rest are `ChildError`."""
-        request = pickle.dumps((function, args, kwargs, self._timeout))
+        return self.call_within(self._timeout, partial(function, *args, **kwargs))
+
+    def call_within(self, timeout: float | None, function: Callable[..., _T], *args: object) -> _T:
+        """As `call`, with a time limit of its own."""
+        request = pickle.dumps((function, args, timeout))
         with self._child(reuse=True) as child:
             try:
-                return cast(_T, child.call(request, self._timeout))
+                return cast(_T, child.call(request, timeout))
             except ChildError as error:
                 # Native code may have spoiled a used process, so a crash must repeat in a new one.
                 if error.kind != "crash" or child.calls == 1:
                     raise
         with self._child(reuse=False) as child:
-            return cast(_T, child.call(request, self._timeout))
+            return cast(_T, child.call(request, timeout))
+
+    def end_idle(self) -> None:
+        """The next call then gets a process that has done nothing else."""
+        with self._lock:
+            idle, self._idle = self._idle, []
+            self._live.difference_update(idle)
+        for child in idle:
+            child.end()
 
     def close(self) -> None:
         """End every child, including those in the middle of a call."""
@@ -199,10 +212,10 @@ def _exit_with_parent(parent: int) -> None:
 
 def _answer(request: bytes) -> tuple[bool, Any]:
     try:
-        function, args, kwargs, timeout = pickle.loads(request)
+        function, args, timeout = pickle.loads(request)
         if timeout:  # ends an orphan even where native code hangs holding the interpreter's lock
             faulthandler.dump_traceback_later(timeout + 10, exit=True)
-        return True, function(*args, **kwargs)
+        return True, function(*args)
     except InlayError as error:
         return False, error
     except Exception as error:

@@ -1,6 +1,7 @@
 """Hand a skeleton to ONNX Runtime."""
 
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnxruntime as ort
@@ -14,7 +15,7 @@ NO_OPTIMISATION = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
 ONLY_FATAL = 4
 
 
-def literal_options(skeleton: Skeleton | None = None) -> Any:
+def literal_options(skeleton: Skeleton) -> Any:
     """Options that run a graph just as it is written, and log nothing: errors are raised."""
     options = ort.SessionOptions()
     options.graph_optimization_level = NO_OPTIMISATION
@@ -22,13 +23,20 @@ def literal_options(skeleton: Skeleton | None = None) -> Any:
     options.add_session_config_entry(DISABLE_PREPACKING, "1")
     # Planned reuse trusts declared shapes, and an arena would hold on to every temporary.
     options.enable_mem_reuse = options.enable_cpu_mem_arena = False
-    if skeleton:
-        options.add_session_config_entry(WEIGHTS_FOLDER, str(skeleton.folder))
+    options.add_session_config_entry(WEIGHTS_FOLDER, str(skeleton.folder))
     return options
 
 
 def open_literally(skeleton: Skeleton) -> Any:
     return ort.InferenceSession(skeleton.model, literal_options(skeleton), enable_fallback=False)
+
+
+def run_feeds(session: Any, feeds: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Each feed's outputs by name. Values that the model does not take are left out."""
+    inputs = {v.name for v in (*session.get_inputs(), *session.get_overridable_initializers())}
+    outputs = [value.name for value in session.get_outputs()]
+    results = (session.run(None, {k: feed[k] for k in inputs & feed.keys()}) for feed in feeds)
+    return [dict(zip(outputs, result, strict=True)) for result in results]
 
 
 def is_ort_error(error: BaseException) -> bool:

@@ -1,5 +1,6 @@
 """What the compiler and the loader need from an accelerator."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,12 @@ class Group:
 def node_name(position: int) -> str:
     """A piece's nodes are named by position, which is how a `Group` refers to them."""
     return f"inlay_node_{position}_"
+
+
+def node_position(name: str) -> int | None:
+    """None for a node that ONNX Runtime added. One that it converts to NHWC gains a suffix."""
+    ours = re.fullmatch(r"inlay_node_(\d+)_(?:_token_\d+)*", name)
+    return int(ours[1]) if ours else None
 
 
 class Target(Protocol):
@@ -57,7 +64,7 @@ class Target(Protocol):
         """Write an EPContext model, side files beside it. Returns the fusions really built."""
 
     def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
-        """Run a built model on each feed, and return its outputs by name."""
+        """Run a built piece or an artifact as a user would. Returns each feed's outputs."""
 
     def attach(self, options: Any, provider_options: Mapping[str, Mapping[str, str]]) -> None:
         """Add the provider to `SessionOptions`, with whatever the caller asked of it by name."""

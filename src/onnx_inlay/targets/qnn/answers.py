@@ -4,13 +4,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from onnx_inlay.targets.protocol import Group
+from onnx_inlay.targets.protocol import Group, node_position
 
 _PASS = re.compile(r"GetCapability pass (\d)")
 _VERDICT = re.compile(r"Validation (PASSED|FAILED) for \d+ nodes in (\S+)")
 _MEMBER = re.compile(r"^\tOperator type: \S+ Node name: (.*) Node index: \d+$", re.MULTILINE)
-# ONNX Runtime adds suffixes to the nodes that it copies or converts to NHWC.
-_OUR_NAME = re.compile(r"inlay_node_(\d+)_(?:_token_\d+)*")
 _LONE_UNIT = "OrtNodeUnit"
 _DETAIL = re.compile(r"QNN\.backendValidateOpConfig\(\) failed.*? with error code (\d+)")
 
@@ -72,7 +70,7 @@ def _combine(first: list[Group], second: list[Group]) -> list[Group]:
 
 def _positions(names: Iterable[str]) -> tuple[int, ...]:
     """Nodes that ONNX Runtime added, such as Transposes, are left out."""
-    return tuple(sorted({int(ours[1]) for name in names if (ours := _OUR_NAME.fullmatch(name))}))
+    return tuple(sorted({found for found in map(node_position, names) if found is not None}))
 
 
 def _kind(group_type: str) -> str | None:

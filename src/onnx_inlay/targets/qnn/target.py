@@ -10,7 +10,13 @@ import numpy as np
 import onnxruntime as ort
 
 from onnx_inlay.errors import TargetError
-from onnx_inlay.formats.sessions import CONTEXT_PATH, literal_options, plain_message
+from onnx_inlay.formats.sessions import (
+    CONTEXT_PATH,
+    ONLY_FATAL,
+    literal_options,
+    plain_message,
+    run_feeds,
+)
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.targets.protocol import Feed, Group, Host, node_name
 from onnx_inlay.targets.qnn import answers, plugin
@@ -20,7 +26,7 @@ _VERBOSE, _ERROR = 0, 3
 
 
 class Qnn:
-    """A Qualcomm NPU. `soc` is a chip's name in any letter case, such as "SM8750", or its number."""
+    """A Qualcomm NPU. `soc` is a chip's number, or its name in any case, such as "SM8750"."""
 
     name = "qnn"
 
@@ -95,17 +101,16 @@ class Qnn:
         return fusions
 
     def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
-        session = ort.InferenceSession(model, self._options(), enable_fallback=False)
-        inputs = [value.name for value in session.get_inputs()]
-        outputs = [value.name for value in session.get_outputs()]
-        results = (session.run(None, {name: feed[name] for name in inputs}) for feed in feeds)
-        return [dict(zip(outputs, result, strict=True)) for result in results]
+        options = ort.SessionOptions()
+        options.log_severity_level = ONLY_FATAL
+        self.attach(options, {})
+        return run_feeds(ort.InferenceSession(model, options, enable_fallback=False), feeds)
 
     def attach(self, options: Any, provider_options: Mapping[str, Mapping[str, str]]) -> None:
         chosen = provider_options.get(plugin.PROVIDER, {})
         plugin.add_provider(options, {"soc_model": str(self._number), **chosen})
 
-    def _options(self, piece: Skeleton | None = None, **settings: str) -> Any:
+    def _options(self, piece: Skeleton, **settings: str) -> Any:
         options = literal_options(piece)
         # By default the plugin hands a graph's outer Q and DQ nodes back, which splits units.
         self.attach(options, {plugin.PROVIDER: {"offload_graph_io_quantization": "0", **settings}})

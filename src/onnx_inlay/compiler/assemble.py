@@ -1,0 +1,103 @@
+"""Splice built pieces and CPU nodes into one model, with side files for contexts and weights."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx_inlay.compiler.planning.cut import Cut
+from onnx_inlay.compiler.preparing.order import drop_unused
+from onnx_inlay.compiler.preparing.origins import unique_names
+from onnx_inlay.compiler.preparing.prepared import Prepared
+from onnx_inlay.compiler.record import Plan
+from onnx_inlay.compiler.workshop import Built, Workshop
+from onnx_inlay.errors import InlayError
+from onnx_inlay.formats import schema
+from onnx_inlay.formats.artifact import MANIFEST_KEY, PLAN_KEY, Manifest
+from onnx_inlay.formats.schema import ModelProto, NodeProto
+from onnx_inlay.formats.source import Source
+from onnx_inlay.formats.writer import side_file_name, write_weights
+
+_CONTEXT_DOMAIN = "com.microsoft"
+
+
+def assemble(
+    prepared: Prepared, cut: Cut, built: Sequence[Built], path: Path, shop: Workshop
+) -> None:
+    """Write all but the plan, which is known only once this has been verified."""
+    graph, model = prepared.graph, ModelProto()
+    model.CopyFrom(graph.model)
+    del model.graph.node[:], model.graph.value_info[:]
+    files: dict[str, tuple[int, str]] = {}
+    for stage, nodes in enumerate(cut.stages):
+        if stage % 2:
+            contexts = _contexts(built[stage // 2].model, path, files, shop)
+            index = sum(map(bool, cut.stages[:stage]))
+            for context in contexts:
+                context.name = f"npu_partition_{index}"
+                inner = (name for name in context.output if name not in graph.outputs)
+                model.graph.value_info.extend(graph.info(name) for name in inner)
+            model.graph.node.extend(contexts)
+            continue
+        for node in graph.with_constants(nodes):
+            model.graph.node.append(graph.nodes[node])
+            model.graph.node[-1].name = next(iter(prepared.origins.names([node])), "")
+    for proto, name in zip(model.graph.node, unique_names(model.graph.node), strict=True):
+        proto.name = name
+    drop_unused(model.graph)
+    if built and all(opset.domain != _CONTEXT_DOMAIN for opset in model.opset_import):
+        model.opset_import.add(domain=_CONTEXT_DOMAIN, version=1)
+    source = Source.from_buffer(model.SerializeToString(), graph.folder)
+    written, weights = write_weights(source, path.parent, path.stem)
+    if weights:
+        files[weights.name] = weights.stat().st_size, shop.store.fingerprint(weights)
+    target = shop.target
+    manifest = Manifest(target.name, target.soc, target.sdk_version, files, len(built))
+    path.write_bytes(written + _metadata(MANIFEST_KEY, manifest.dumps()))
+
+
+def store_plan(path: Path, plan: Plan) -> None:
+    with path.open("ab") as file:
+        file.write(_metadata(PLAN_KEY, json.dumps(plan.to_dict(), separators=(",", ":"))))
+
+
+def side_files(path: Path) -> set[str]:
+    """Those of the artifact at this path. None if it is anything else."""
+    with contextlib.suppress(InlayError, KeyError, OSError):
+        record = Source.from_file(path).outline.metadata[MANIFEST_KEY]
+        return {name for name in Manifest.loads(record, str(path)).files if Path(name).name == name}
+    return set()
+
+
+def remove_stale(path: Path, earlier: set[str]) -> None:
+    """Delete a replaced artifact's side files, unless a renamed copy of it still needs them."""
+    stale = earlier - side_files(path)
+    for sibling in path.parent.iterdir() if stale else ():
+        if ".onnx" in sibling.name.lower():
+            stale -= side_files(sibling)
+    for name in stale:
+        with contextlib.suppress(OSError):  # Windows keeps a file that a session has open
+            path.with_name(name).unlink()
+
+
+def _metadata(key: str, value: str) -> bytes:
+    """Protobuf merges concatenated messages, so this adds an entry to a serialised model."""
+    return ModelProto(metadata_props=[{"key": key, "value": value}]).SerializeToString()
+
+
+def _contexts(
+    piece: Path, artifact: Path, files: dict[str, tuple[int, str]], shop: Workshop
+) -> list[NodeProto]:
+    """A piece's EPContext nodes. Their files are copied beside the artifact, and listed."""
+    nodes = list(schema.parse(piece.read_bytes()).graph.node)
+    for node in nodes:
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        in_file = "embed_mode" in attributes and not attributes["embed_mode"].i
+        if in_file and (context := attributes.get("ep_cache_context")) and context.s:
+            original = piece.with_name(context.s.decode())
+            content = shop.store.fingerprint(original)
+            name = side_file_name(artifact.stem, content, "bin")
+            shutil.copyfile(original, artifact.with_name(name))
+            files[name], context.s = (original.stat().st_size, content), name.encode()
+    return nodes

@@ -1,0 +1,1 @@
+"""Compare the target with the CPU, find what is to blame, and cure it."""

@@ -1,0 +1,80 @@
+"""The two checks of a whole model: after preparation, and as the finished artifact."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+
+from onnx_inlay.compiler.checking.examiner import Examiner, Fault, Symptom, TrialError
+from onnx_inlay.compiler.checking.reference import CLOSE, Reference
+from onnx_inlay.compiler.checking.scores import BROKEN, EXACT, Standard, show
+from onnx_inlay.compiler.graph import Graph
+from onnx_inlay.compiler.pieces import Piece
+from onnx_inlay.errors import VerificationError
+from onnx_inlay.formats.sessions import plain_message
+from onnx_inlay.isolation import ChildError
+from onnx_inlay.targets.protocol import Feed
+
+_FAITHFUL = Standard(enough=CLOSE, floor=BROKEN + 1)
+_EXPLAINED = Standard(enough=CLOSE, floor=BROKEN + 1, margin=12)
+
+
+def preparation_fault(graph: Graph, reference: Reference) -> str | None:
+    """Optimising may change the answers no more than rounding to fp16 would."""
+    try:
+        found = reference.agreement(reference.values(reference.comparable))
+    except ChildError as error:
+        return f"the optimised graph fails on the CPU: {plain_message(error)}"
+    if min(found.values(), default=EXACT) >= CLOSE:
+        return None
+    short = _below(found, reference.bars(_FAITHFUL, graph.live))
+    return short and f"optimising it changed its answers: {short}"
+
+
+def end_to_end(
+    graph: Graph,
+    examiner: Examiner,
+    pieces: Sequence[Piece],
+    outputs: Sequence[Feed],
+    min_snr: float | None,
+) -> tuple[float | None, Fault | None]:
+    """The artifact's worst score, and the piece to blame if rounding does not explain it."""
+    reference = examiner.reference
+    assert reference is not None
+    found = reference.agreement(outputs)
+    standard = _EXPLAINED if min_snr is None else Standard(min_snr, min_snr)
+    worst = min(found.values(), default=None)
+    if worst is None or worst >= standard.enough:
+        return worst, None
+    bars = reference.bars(standard, chain(*(piece.nodes for piece in pieces)))
+    if not (short := _below(found, bars)):
+        return worst, None
+    if not pieces:
+        raise VerificationError(
+            f"the artifact differs from the source even on the CPU alone: {short}. "
+            "Lower --min-snr, or pass --no-verify."
+        )
+
+    def impact(piece: Piece) -> Mapping[str, float]:
+        """The model's scores if this piece alone ran on the NPU."""
+        try:
+            return reference.agreement(reference.outputs_with(examiner.outputs_of(piece)))
+        except ChildError:
+            return dict.fromkeys(bars, BROKEN)
+
+    def test(piece: Piece) -> Symptom | None:
+        try:
+            short = _below(impact(piece), bars)
+        except TrialError as failure:
+            return failure.symptom
+        return _spoils(short) if short else None
+
+    guilty = min(pieces, key=lambda piece: min(s - bars[n] for n, s in impact(piece).items()))
+    return worst, Fault(graph.only_live(guilty.nodes), _spoils(short), test)
+
+
+def _spoils(shortfall: str) -> Symptom:
+    return Symptom("values", f"its error on the NPU spoils the model's answer: {shortfall}")
+
+
+def _below(found: Mapping[str, float], bars: Mapping[str, float]) -> str | None:
+    short = [name for name, score in found.items() if score < bars[name]]
+    return f"{show(found[short[0]])} at output {short[0]!r}" if short else None

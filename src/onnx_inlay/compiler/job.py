@@ -1,0 +1,68 @@
+"""What the caller asked for, read and checked before any work starts."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx_inlay.compiler.interface import Sizes, check_feed, inputs_of, settle
+from onnx_inlay.errors import InputError, ModelError
+from onnx_inlay.formats import schema
+from onnx_inlay.formats.artifact import MANIFEST_KEY
+from onnx_inlay.formats.feeds import read_feed
+from onnx_inlay.formats.schema import ModelProto
+from onnx_inlay.formats.source import Skeleton, Source, StrPath
+from onnx_inlay.targets.protocol import Feed
+
+Inputs = StrPath | Mapping[str, Any] | Sequence[StrPath | Mapping[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    source: Source
+    skeleton: Skeleton
+    model: ModelProto
+    sizes: Sizes
+    feeds: list[Feed]
+    feed_labels: list[str]
+    files: list[Path]
+    """All that is read, and must not be overwritten."""
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """The caller's say in where nodes go."""
+
+    pins: Sequence[str]
+    max_partitions: int | None
+    keep_idle: bool
+
+    def __post_init__(self) -> None:
+        if self.max_partitions is not None and self.max_partitions < 0:
+            raise InputError(f"max_partitions is {self.max_partitions}. Give zero or more.")
+
+
+def read_job(
+    path: StrPath,
+    dims: Mapping[str, int | str] | None,
+    shapes: Mapping[str, Sequence[int | str]] | None,
+    inputs: Inputs | None,
+) -> Job:
+    source = Source.from_file(path)
+    skeleton = source.skeleton()
+    model = schema.parse(skeleton.model, source.name)
+    compiled = any(node.op_type == "EPContext" for node in model.graph.node)
+    if compiled or MANIFEST_KEY in source.outline.metadata:
+        raise ModelError(f"{source.name} is compiled already. Give the model it was made from.")
+    expected = inputs_of(model.graph)
+    given = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs or ())
+    files = [Path(item) for item in given if not isinstance(item, Mapping)]
+    feeds, labels = [], []
+    for item in given:
+        feed = item if isinstance(item, Mapping) else read_feed(Path(item))
+        labels.append("the given feed" if isinstance(item, Mapping) else Path(item).name)
+        feeds.append(check_feed(feed, expected, labels[-1]))
+    sizes = settle(expected, dims or {}, shapes or {}, feeds)
+    files += (Path(source.given), *source.external_files.values())
+    return Job(source, skeleton, model, sizes, feeds, labels, files)
