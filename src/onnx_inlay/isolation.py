@@ -129,7 +129,7 @@ class _Child:
         )
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
-        self._last_words: deque[bytes] = deque(maxlen=3)
+        self._last_words: deque[bytes] = deque(maxlen=2)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
         self._requests.write(pickle.dumps(sys.path))
@@ -182,6 +182,8 @@ class _Child:
         status = self._process.returncode
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         words = b" ".join(self._last_words).decode(errors="replace")
+        # What a library printed before a segfault is mostly chatter.
+        words = "" if status == -signal.SIGSEGV else words
         words = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", words).split())[-300:]
         return ChildError("crash", f"crashed ({cause})" + (f" after: {words}" if words else ""))
 

@@ -110,6 +110,8 @@ class _Book:
             note = f"folded away, and listed with {first.get(host, 'its reader')}"
         work = macs(graph, host) if first.get(host) == name else 0
         if self._stages[partition] % 2:
+            if fate != "removed" and host in self._placement.in_float:
+                note = f"runs in float. In its quantised form, {self._placement.in_float[host]}"
             fusion = fusion_of.get(host) if fate != "removed" else None
             return record.Node(name, op_type, "npu", partition, fusion, None, None, work, note)
         live = graph.owner.get(host, host)

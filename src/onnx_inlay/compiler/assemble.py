@@ -15,7 +15,7 @@ from onnx_inlay.compiler.workshop import Built, Workshop
 from onnx_inlay.errors import InlayError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.artifact import MANIFEST_KEY, PLAN_KEY, Manifest
-from onnx_inlay.formats.schema import ModelProto, NodeProto
+from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
 from onnx_inlay.formats.source import Source
 from onnx_inlay.formats.writer import side_file_name, write_weights
 
@@ -43,6 +43,7 @@ def assemble(
         for node in graph.with_constants(nodes):
             model.graph.node.append(graph.nodes[node])
             model.graph.node[-1].name = next(iter(prepared.origins.names([node])), "")
+    _keep_outputs_alive(model.graph)
     for proto, name in zip(model.graph.node, unique_names(model.graph.node), strict=True):
         proto.name = name
     drop_unused(model.graph)
@@ -79,6 +80,15 @@ def remove_stale(path: Path, earlier: set[str]) -> None:
     for name in stale:
         with contextlib.suppress(OSError):  # Windows keeps a file that a session has open
             path.with_name(name).unlink()
+
+
+def _keep_outputs_alive(graph: GraphProto) -> None:
+    """ONNX Runtime drops a context's output that nothing reads, and the context then fails."""
+    read = {name for node in graph.node for name in schema.reads(node)}
+    read.update(value.name for value in graph.output)
+    contexts = [node for node in graph.node if node.op_type == "EPContext"]
+    for name in (name for node in contexts for name in node.output if name not in read):
+        graph.node.append(schema.make_node("Size", [name], [f"{name}/inlay_unused"]))
 
 
 def _metadata(key: str, value: str) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from onnx_inlay.compiler.checking.examiner import Examiner, Fault
 from onnx_inlay.compiler.costs import total_macs
@@ -18,8 +18,7 @@ _MOST_CURES_TRIED = 12
 
 class _Cure(NamedTuple):
     nodes: Sequence[int]
-    keeps_apart: bool
-    """Or else the nodes go to the CPU."""
+    action: Literal["demote", "keep apart", "move"]
 
 
 class Repairer:
@@ -46,7 +45,7 @@ class Repairer:
             culprit = list(fault.nodes) if drastic else self._culprit(placement, fault)
             piece = self._piece(placement, culprit)
             detail = (fault.test(piece) or fault.symptom).detail
-            cure = _Cure(culprit, False) if drastic else self._mildest(placement, fault, culprit)
+            cure = _Cure(culprit, "move") if drastic else self._mildest(placement, fault, culprit)
             copies = [{n: n for n in culprit}, *self._guilty_copies(placement, fault, culprit)]
             before = set(placement.accepted)
             self._apply(placement, cure, copies, detail)
@@ -74,7 +73,8 @@ class Repairer:
         """Try each cure on the culprit alone, starting with the one that moves least."""
         graph = self._graph
         units = sorted(graph.units(culprit), key=lambda unit: total_macs(graph, unit))
-        cures = [_Cure(culprit, True), *(_Cure(unit, False) for unit in units[:_MOST_CURES_TRIED])]
+        cures = [_Cure(culprit, "demote"), _Cure(culprit, "keep apart")]
+        cures += (_Cure(unit, "move") for unit in units[:_MOST_CURES_TRIED])
         outcomes = []
         for cure in cures:
             self._apply(trial := placement.copy(), cure, [{n: n for n in culprit}], "")
@@ -86,7 +86,7 @@ class Repairer:
             left = trial.still_accepted(culprit)
             if not left or not fault.test(self._piece(trial, left)):
                 return cure
-        return _Cure(culprit, False)
+        return _Cure(culprit, "move")
 
     def _guilty_copies(self, placement: Placement, fault: Fault, culprit: list[int]) -> list[Copy]:
         copies = [
@@ -112,13 +112,13 @@ class Repairer:
 
     def _apply(self, placement: Placement, cure: _Cure, copies: Sequence[Copy], why: str) -> None:
         graph, nodes = self._graph, [copy[node] for copy in copies for node in cure.nodes]
-        if not cure.keeps_apart:
+        if cure.action == "move":
             self._surveyor.move_to_cpu(placement, nodes, reasons.repaired(why))
             return
         fusions = [group for group in placement.groups(nodes) if group.fusion]
         self._surveyor.demote(placement, fusions, f"taken apart by a repair: {why}")
         members = set(nodes)
-        for group in placement.groups(nodes):
+        for group in placement.groups(nodes if cure.action == "keep apart" else ()):
             for name in graph.boundary(group.nodes)[1]:
                 if not members.isdisjoint(graph.consumers.get(name, ())):
                     placement.exposed.add(name)
@@ -127,7 +127,7 @@ class Repairer:
         graph = self._graph
         named = [node for node in moved if not graph.is_qdq(node)] or moved
         ops = ", ".join(sorted({graph.nodes[node].op_type for node in named}))
-        if not cure.keeps_apart:
+        if cure.action == "move":
             return f"moved {ops} to the CPU"
         return "kept the nodes from fusing" + (
             f"; {ops} cannot run on the NPU alone" if ops else ""

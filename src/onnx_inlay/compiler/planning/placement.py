@@ -28,6 +28,8 @@ class Placement:
     exposed: set[str] = field(default_factory=set)
     """Values that pieces must output, so that the target cannot fuse across them."""
     demoted: dict[Group, str] = field(default_factory=dict)
+    in_float: dict[int, str] = field(default_factory=dict)
+    """Why each of these nodes cannot run together with its Q and DQ nodes."""
     findings: list[Finding] = field(default_factory=list)
 
     def copy(self) -> "Placement":
@@ -36,6 +38,7 @@ class Placement:
             dict(self.on_cpu),
             set(self.exposed),
             dict(self.demoted),
+            dict(self.in_float),
             list(self.findings),
         )
 

@@ -28,7 +28,23 @@ class Surveyor:
     def first_placement(self, ineligible: Mapping[int, Reason]) -> Placement:
         placement = Placement(on_cpu=dict(ineligible))
         self._ask(placement, [[node for node in self.graph.live if node not in ineligible]])
+        blamed = {node for finding in placement.findings for node in finding.moved}
+        refused = placement.on_cpu.keys() - ineligible.keys() - blamed
+        self._try_in_float(placement, [unit for unit in self.graph.units(refused) if unit[1:]])
         return placement
+
+    def _try_in_float(self, placement: Placement, units: Sequence[list[int]]) -> None:
+        """A refused unit may still run as a float op, with its Q and DQ nodes apart from it."""
+        graph, trial = self.graph, Placement()
+        Surveyor(graph, self._shop)._ask(trial, [[node] for unit in units for node in unit])
+        for unit in (unit for unit in units if trial.still_accepted(unit) == unit):
+            centre = graph.centre(unit)
+            placement.in_float[centre] = placement.on_cpu[centre].cause
+            for node in unit:
+                placement.accepted[node] = trial.accepted[node]
+                del placement.on_cpu[node]
+            # One exposed edge is enough to keep the target from forming the unit again.
+            placement.exposed.update(graph.writes[centre if centre != unit[-1] else unit[0]][:1])
 
     def pin(self, placement: Placement, origins: Origins, patterns: Iterable[str]) -> None:
         graph = self.graph
