@@ -1,6 +1,5 @@
 """Splice built pieces and CPU nodes into one model, with side files for contexts and weights."""
 
-import contextlib
 import json
 import shutil
 from collections.abc import Sequence
@@ -12,7 +11,6 @@ from onnx_inlay.compiler.preparing.origins import unique_names
 from onnx_inlay.compiler.preparing.prepared import Prepared
 from onnx_inlay.compiler.record import Plan
 from onnx_inlay.compiler.workshop import Built, Workshop
-from onnx_inlay.errors import InlayError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.artifact import MANIFEST_KEY, PLAN_KEY, Manifest
 from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
@@ -61,25 +59,6 @@ def assemble(
 def store_plan(path: Path, plan: Plan) -> None:
     with path.open("ab") as file:
         file.write(_metadata(PLAN_KEY, json.dumps(plan.to_dict(), separators=(",", ":"))))
-
-
-def side_files(path: Path) -> set[str]:
-    """Those of the artifact at this path. None if it is anything else."""
-    with contextlib.suppress(InlayError, KeyError, OSError):
-        record = Source.from_file(path).outline.metadata[MANIFEST_KEY]
-        return {name for name in Manifest.loads(record, str(path)).files if Path(name).name == name}
-    return set()
-
-
-def remove_stale(path: Path, earlier: set[str]) -> None:
-    """Delete a replaced artifact's side files, unless a renamed copy of it still needs them."""
-    stale = earlier - side_files(path)
-    for sibling in path.parent.iterdir() if stale else ():
-        if ".onnx" in sibling.name.lower():
-            stale -= side_files(sibling)
-    for name in stale:
-        with contextlib.suppress(OSError):  # Windows keeps a file that a session has open
-            path.with_name(name).unlink()
 
 
 def _keep_outputs_alive(graph: GraphProto) -> None:

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from onnx_inlay.compiler import assemble
 from onnx_inlay.compiler.account import account
 from onnx_inlay.compiler.checking.ending import preparation_fault
 from onnx_inlay.compiler.checking.reference import Answers, Reference, UnverifiableError
@@ -19,7 +18,7 @@ from onnx_inlay.compiler.record import Plan
 from onnx_inlay.compiler.workshop import Progress, Workshop, open_workshop
 from onnx_inlay.errors import VerificationError
 from onnx_inlay.formats.source import StrPath
-from onnx_inlay.formats.writer import refuse_overwriting, staged
+from onnx_inlay.formats.writer import refuse_overwriting, staged_model
 from onnx_inlay.targets.protocol import Target
 
 
@@ -106,13 +105,8 @@ def compile(
                 )
         failures = Path(save_failures) if save_failures else None
         checks = Checks(reference, why_not, shop.host(), min_snr, strict, failures)
-        earlier = assemble.side_files(output)
-        with staged(output) as path:
-            result = Compilation(job, prepared, surveyor, placement, checks, shop).write(
-                path, policy
-            )
-    assemble.remove_stale(output, earlier)
-    return result
+        with staged_model(output) as path:
+            return Compilation(job, prepared, surveyor, placement, checks, shop).write(path, policy)
 
 
 def _survey(

@@ -120,7 +120,7 @@ class Plan:
         return asdict(self)
 
     @classmethod
-    def from_json(cls, text: str) -> Self:
+    def from_json(cls, text: str, name: str = "the artifact") -> Self:
         """Read a plan that `--json` printed or an artifact stores."""
         lists = {
             "partitions": Partition,
@@ -133,7 +133,7 @@ class Plan:
             data = json.loads(text)
             if data["format"] > FORMAT:
                 raise ArtifactError(
-                    f"the plan is in format {data['format']}, and this release reads up to "
+                    f"{name} has a plan in format {data['format']}, and this release reads up to "
                     f"{FORMAT}. Upgrade onnx-inlay."
                 )
             data |= {key: [_make(kind, row) for row in data[key]] for key, kind in lists.items()}
@@ -142,7 +142,7 @@ class Plan:
                 data["verification"] = _make(Verification, data["verification"])
             return _make(cls, data)
         except (ValueError, LookupError, TypeError, RecursionError):
-            raise ArtifactError("the stored plan is damaged. Compile the model again.") from None
+            raise ArtifactError(f"{name} has a damaged plan. Compile it again.") from None
 
 
 def _make(kind: type[_T], data: Mapping[str, Any]) -> _T:

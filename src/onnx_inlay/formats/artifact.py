@@ -56,3 +56,12 @@ class Manifest(NamedTuple):
             raise ArtifactError(
                 f"{source.name} has damaged side files: {', '.join(map(repr, damaged))}. {_CURE}"
             )
+
+
+def stored_plan(source: Source) -> str | None:
+    """An artifact's plan as JSON, or None for any other model."""
+    metadata = source.outline.metadata
+    if MANIFEST_KEY not in metadata:
+        return None
+    Manifest.loads(metadata[MANIFEST_KEY], source.name)  # refuses a format that is too new
+    return metadata.get(PLAN_KEY) or "{}"

@@ -26,7 +26,7 @@ def fields(data: memoryview, position: int, end: int) -> Iterator[Field]:
             _, position = _varint(data, position, end)
         elif kind in (FIXED32, FIXED64):
             position += 4 if kind == FIXED32 else 8
-        if tag < 8 or position == value and kind != BYTES:
+        if tag < 8 or (position == value and kind != BYTES):
             raise MalformedError(f"byte {start:,} does not start a protobuf field")
         if position > end:
             raise MalformedError(f"the field at byte {start:,} ends {position - end:,} bytes late")

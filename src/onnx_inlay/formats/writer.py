@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnx_inlay.errors import OutputError
+from onnx_inlay.errors import InlayError, OutputError
+from onnx_inlay.formats.artifact import MANIFEST_KEY, Manifest
 from onnx_inlay.formats.outline import Weight
 from onnx_inlay.formats.source import Source
 from onnx_inlay.storage.stamps import file_digest
@@ -74,9 +76,36 @@ def staged(output: Path) -> Iterator[Path]:
         ) from error
 
 
+@contextlib.contextmanager
+def staged_model(output: Path) -> Iterator[Path]:
+    """As `staged`, and then deletes the side files that only the replaced model needed."""
+    stale = _own_side_files(output)
+    with staged(output) as path:
+        yield path
+    # A renamed copy of the replaced model may still use them.
+    for sibling in output.parent.iterdir() if stale else ():
+        if sibling == output or ".onnx" in sibling.name.lower():
+            stale -= _own_side_files(sibling)
+    for name in stale:
+        with contextlib.suppress(OSError):  # Windows keeps a file that a session has open
+            output.with_name(name).unlink()
+
+
 def refuse_overwriting(output: Path, inputs: list[Path]) -> None:
     if output.exists() and any(output.samefile(path) for path in inputs):
         raise OutputError(f"{output} is also an input. Choose another output path.")
+
+
+def _own_side_files(model: Path) -> set[str]:
+    """Those that `side_file_name` named."""
+    try:
+        outline = Source.from_file(model).outline
+        record = outline.metadata.get(MANIFEST_KEY)
+        names = {*(Manifest.loads(record, "").files if record else ())}
+    except InlayError:
+        return set()
+    names.update(weight.location for weight in outline.weights if weight.location)
+    return {name for name in names if re.fullmatch(r"[^/\\]+\.[0-9a-f]{16}\.(weights|bin)", name)}
 
 
 def _move(file: Path, destination: Path) -> None:

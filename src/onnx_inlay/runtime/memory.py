@@ -29,12 +29,11 @@ def peak_bytes() -> int:
         import psutil
 
         return int(psutil.Process().memory_info().peak_wset)
-    else:
-        import resource
+    import resource
 
-        if _PROC.exists():  # Linux's ru_maxrss starts from the parent's
-            return int((_PROC / "status").read_bytes().split(b"VmHWM:")[1].split()[0]) << 10
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if _PROC.exists():  # Linux's ru_maxrss starts from the parent's
+        return int((_PROC / "status").read_bytes().split(b"VmHWM:")[1].split()[0]) << 10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def mappings() -> set[bytes] | None:

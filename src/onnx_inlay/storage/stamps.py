@@ -57,5 +57,4 @@ def _change_time(path: Path, status: os.stat_result) -> int:
                 raise ctypes.WinError()
         # FAT keeps no change time. The present never settles, so such files are always read.
         return (basic_info[3] - 116_444_736 * 10**9) * 100 if basic_info[3] else time.time_ns()
-    else:
-        return status.st_ctime_ns
+    return status.st_ctime_ns

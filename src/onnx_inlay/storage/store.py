@@ -150,7 +150,7 @@ class Store:
         excess = sum(entry.size for entry in entries) - limit
         removed = []
         for entry in entries:
-            if excess <= 0 and limit or entry.used >= in_use_since:
+            if (excess <= 0 and limit) or entry.used >= in_use_since:
                 break
             if entry.folder != spare and self.discard(entry.folder):
                 excess -= entry.size

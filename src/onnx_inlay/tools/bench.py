@@ -145,7 +145,7 @@ def _latencies(jobs: Mapping[str, str], turns: int) -> dict[str, float]:
 
 
 def _total_pss(job: str, workers: int) -> int:
-    """Pss divides each shared page among its users. Where there is none, shared pages are left out."""
+    """Pss divides each shared page among its users. A system without it leaves them out."""
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(probe(job)) for _ in range(workers)]
         for process in processes:

@@ -24,7 +24,7 @@ def save_failure(
             write_feed(model.with_name(f"{stem}-{index + 1}.npz" if index else f"{stem}.npz"), feed)
         account = [
             f"fault: {finding.fault}",
-            f"nodes in the source: {ascii(list(names))}",
+            f"nodes in the source: {list(names)!a}",
             f"target: {target.name}, {target.soc}, SDK {target.sdk_version}, {target.cache_key}",
             f"onnxruntime: {ort.__version__}",
         ]

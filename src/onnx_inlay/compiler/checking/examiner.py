@@ -17,7 +17,7 @@ from onnx_inlay.compiler.checking.scores import (
 )
 from onnx_inlay.compiler.checking.twin import twin
 from onnx_inlay.compiler.graph import Graph
-from onnx_inlay.compiler.pieces import Piece, cut_out, side_by_side
+from onnx_inlay.compiler.pieces import Piece, side_by_side
 from onnx_inlay.compiler.planning.placement import Placement
 from onnx_inlay.compiler.workshop import Workshop
 from onnx_inlay.formats.sessions import plain_message

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
+import numpy as np
+
 from onnx_inlay.compiler.checking.scores import EXACT, Standard, scores
 from onnx_inlay.compiler.checking.twin import twin
 from onnx_inlay.compiler.graph import Graph, is_random
@@ -18,8 +20,6 @@ from onnx_inlay.formats.sessions import plain_message
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.targets.protocol import Feed
-
-import numpy as np
 
 CLOSE = 35.0
 """No further question is asked of a whole model's output at this many decibels."""

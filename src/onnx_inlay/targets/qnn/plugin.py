@@ -42,6 +42,13 @@ def devices() -> list[Any]:
     return [d for d in found if d.device.type == ort.OrtHardwareDeviceType.NPU] or found[:1]
 
 
+def device_names() -> list[str]:
+    return [
+        f"{found.device.type.name} ({found.device.vendor or found.ep_vendor})"
+        for found in devices()
+    ]
+
+
 def add_provider(options: Any, settings: Mapping[str, str]) -> None:
     backend = {} if "backend_type" in settings else {"backend_path": package().get_qnn_htp_path()}
     options.add_provider_for_devices(devices(), {**backend, **settings})

@@ -1,0 +1,3 @@
+from onnx_inlay.cli import main
+
+main()

@@ -1,0 +1,62 @@
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from onnx_inlay.cli import options
+from onnx_inlay.cli.output import native_output_aside, progress, show, show_json
+
+if TYPE_CHECKING:
+    from onnx_inlay.tools.bench import Measurement
+
+_FORMAT = 1
+
+
+def bench(
+    model: options.Model,
+    inputs: options.OneFeed = None,
+    workers: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Also total the memory of N processes.")
+    ] = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Measure memory, load time and latency beside stock ONNX Runtime.
+
+    Example: inlay bench model.onnx --inputs sample.npz --workers 8
+    """
+    from onnx_inlay.tools import running
+    from onnx_inlay.tools.bench import Loading, measure
+
+    with native_output_aside():
+        label, feed, _ = running.run(model, inputs)
+    with progress() as report:
+        ways = {"stock": Loading(), "inlay": Loading({})}
+        results = measure(model, feed, ways, workers=workers, progress=lambda s: report(s, 0, 1))
+    stock, ours = results.values()
+    equal = stock.checksums == ours.checksums
+    if as_json:
+        sides = {name: asdict(result) for name, result in results.items()}
+        for side in sides.values():
+            del side["checksums"]
+        facts = {"model": model.name, "inputs": label, "workers": workers, "bit_equal": equal}
+        show_json({"format": _FORMAT, **facts, **sides})
+        return
+    _table(stock, ours, workers)
+    show(f"With {label}, the outputs {'are bit-equal' if equal else 'differ'}. The cache was warm.")
+
+
+def _table(stock: "Measurement", ours: "Measurement", workers: int) -> None:
+    show(f"{'MiB, private / peak':<28}{'stock':>18}{'inlay':>18}")
+    for stage in stock.stages:
+        sizes = (side.stages[stage].values() for side in (stock, ours))
+        cells = (" / ".join(f"{size / 2**20:.1f}" for size in pair) for pair in sizes)
+        show(f"  {stage:<26}" + "".join(f"{cell:>18}" for cell in cells))
+    rows = {
+        "private growth, MiB": (stock.private_growth, ours.private_growth, 2**-20),
+        "load time, ms": (stock.load_seconds, ours.load_seconds, 1000),
+        "latency, ms": (stock.latency_seconds, ours.latency_seconds, 1000),
+        f"Pss of {workers} workers, MiB": (stock.workers_pss_bytes, ours.workers_pss_bytes, 2**-20),
+    }
+    for name, (theirs, mine, unit) in rows.items():
+        if theirs and mine is not None:
+            show(f"{name:<28}{theirs * unit:>18.2f}{mine * unit:>18.2f}{mine / theirs:>8.2f}x")

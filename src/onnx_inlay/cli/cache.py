@@ -1,0 +1,42 @@
+import time
+
+import typer
+
+from onnx_inlay.cli.output import show
+
+app = typer.Typer(
+    help="List or clear packed weights and built pieces.\n\nExample: inlay cache list",
+    no_args_is_help=True,
+)
+
+
+@app.command("list")
+def list_entries() -> None:
+    """List the entries, least recently used first.
+
+    Example: inlay cache list
+    """
+    from onnx_inlay.report.words import size
+    from onnx_inlay.storage.store import Store
+
+    store = Store()
+    entries = store.entries()
+    for entry in entries:
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
+        show(f"{used}  {size(entry.size):>10}  {entry.kind:<9} {entry.label}")
+    show(f"{size(sum(entry.size for entry in entries))} of {size(store.limit)} in {store.root}")
+
+
+@app.command()
+def clear() -> None:
+    """Remove every entry. Live sessions are not disturbed.
+
+    Example: inlay cache clear
+    """
+    from onnx_inlay.report.words import size
+    from onnx_inlay.storage.store import Store
+
+    store = Store()
+    freed = sum(entry.size for entry in store.evict(0))
+    kept = len(store.entries())
+    show(f"Freed {size(freed)}." + (f" {kept} in use were kept." if kept else ""))

@@ -1,0 +1,66 @@
+"""Results go to standard output. Progress and errors go to standard error."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+from onnx_inlay.report.terminal import printable
+
+
+def show(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+def show_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def say(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on a terminal, and plain lines elsewhere."""
+    if not sys.stderr.isatty():
+        yield _plain_progress
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = (
+        TimeElapsedColumn(),
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("starting")
+
+        def update(step: str, done: int, total: int) -> None:
+            bar.update(task, description=printable(step), completed=done, total=total)
+            bar.tasks[0].finished_time = None  # the clock is for the whole command
+
+        yield update
+
+
+def _plain_progress(step: str, done: int, total: int) -> None:
+    if not done:
+        say(step)
+    elif total > 1:
+        say(f"{step} {done}/{total}")
+
+
+@contextlib.contextmanager
+def native_output_aside() -> Iterator[None]:
+    """The plugin prints past its logger. Keep that out of our results."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(results, 1)
+        os.close(results)

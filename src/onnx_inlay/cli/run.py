@@ -1,0 +1,34 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onnx_inlay.cli import options
+from onnx_inlay.cli.output import native_output_aside, say, show
+
+
+def run(
+    model: options.Model,
+    inputs: options.OneFeed = None,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
+    ] = None,
+) -> None:
+    """Run a model or an artifact once, and describe its outputs.
+
+    Example: inlay run out/model.onnx --inputs sample.npz -o result.npz
+    """
+    from onnx_inlay.formats.feeds import write_feed
+    from onnx_inlay.formats.writer import refuse_overwriting, staged
+    from onnx_inlay.tools import running
+
+    with native_output_aside():
+        result = running.run(model, inputs)
+    if inputs is None:
+        say(f"ran on {result.label}")
+    for name, array in result.outputs.items():
+        show(f"{name}: {running.describe(array)}")
+    if output:
+        refuse_overwriting(output, [model, *filter(None, [inputs])])
+        with staged(output) as path:
+            write_feed(path, result.outputs)
