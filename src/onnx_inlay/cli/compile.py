@@ -20,7 +20,7 @@ def compile(
     cpu: options.Pins = None,
     max_partitions: options.MaxPartitions = None,
     keep_idle: options.KeepIdle = False,
-    no_verify: Annotated[bool, typer.Option("--no-verify", help="Build, but run nothing.")] = False,
+    no_verify: Annotated[bool, typer.Option("--no-verify", help="Skip the comparison.")] = False,
     min_snr: Annotated[
         float | None, typer.Option(metavar="DB", help="Demand this of every output, in decibels.")
     ] = None,

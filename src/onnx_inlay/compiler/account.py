@@ -103,9 +103,8 @@ class _Book:
         partition, note = self._partition_of[host], None
         if fate == "merged":
             others = [other for other in self._origins.names([host]) if other != name]
-            note = f"runs as {graph.nodes[host].op_type}" + "".join(
-                f", with {n}" for n in others[:3]
-            )
+            note = f"merged into one {graph.nodes[host].op_type}"
+            note += f", with {', '.join(others[:3])}" if others else ""
         elif fate == "removed":
             note = f"folded away, and listed with {first.get(host, 'its reader')}"
         work = macs(graph, host) if first.get(host) == name else 0
@@ -173,13 +172,21 @@ class _Book:
             "; it may need a neighbour that is in another partition" if at_edge else ""
         )
 
+    def _blocking_names(self, nodes: Sequence[int], op_type: str | None) -> list[str]:
+        """Q and DQ nodes only follow, and so do nodes that optimisation merged in."""
+        chosen = (n for n in nodes if op_type in (None, self._graph.nodes[n].op_type))
+        behind = [origin for node in chosen for origin in self._origins.behind(node)]
+        kept = [origin for origin in behind if op_type in (None, origin.op_type)]
+        return list({origin.name: None for origin in kept or behind})
+
     def blockers(self) -> list[record.Blocker]:
         graph, on_cpu = self._graph, self._cut.on_cpu
         kinds: dict[tuple[str, Reason], list[int]] = {}
         for node, reason in sorted(on_cpu.items()):
             centre = self._centre[node] if on_cpu[self._centre[node]] == reason else node
             if reason.blocks:
-                kinds.setdefault((graph.nodes[centre].op_type, reason), []).append(node)
+                named_after = graph.nodes[centre if reason.root is None else reason.root]
+                kinds.setdefault((named_after.op_type, reason), []).append(node)
         groups = [graph.only_live(group.nodes) for group in self._placement.groups()]
         groups = [group for group in groups if len(group) > 1]
 
@@ -194,7 +201,7 @@ class _Book:
                 op_type,
                 reason.cause,
                 reason.next_step,
-                self._origins.names(n for n in nodes if graph.nodes[n].op_type == op_type),
+                self._blocking_names(nodes, op_type if reason.root is None else None),
                 spare and min(max(now - count(nodes), 0), spare),
                 total_macs(graph, nodes),
             )

@@ -10,7 +10,7 @@ from onnx_inlay.compiler.account import Outcome, account
 from onnx_inlay.compiler.checking.ending import end_to_end
 from onnx_inlay.compiler.checking.evidence import save_failure
 from onnx_inlay.compiler.checking.examiner import Examiner, Fault
-from onnx_inlay.compiler.checking.reference import CLOSE, Reference
+from onnx_inlay.compiler.checking.reference import Reference
 from onnx_inlay.compiler.checking.repair import Repairer
 from onnx_inlay.compiler.job import Job, Policy
 from onnx_inlay.compiler.pieces import Piece, cut_out
@@ -98,14 +98,16 @@ class Compilation:
         self._shop.progress("running the artifact in a fresh process", 0, 1)
         answers = checks.reference.answers
         outputs = self._run_artifact(path, answers.feeds, on_npu=bool(pieces))
-        worst, fault = end_to_end(self._graph, self._examiner, pieces, outputs, checks.min_snr)
+        worst, noise, fault = end_to_end(
+            self._graph, self._examiner, pieces, outputs, checks.min_snr
+        )
         caveat = None
         if worst is None:
             caveat = "every output is random, so only the partitions were compared"
-        elif worst < CLOSE and checks.min_snr is None:
+        elif noise is not None:
             caveat = (
-                "this model amplifies rounding: fp16-sized noise on the CPU changes its output "
-                "about as much. Judge it by its task, or set --min-snr"
+                f"this model amplifies rounding: on the CPU alone, noise of an NPU's size gives "
+                f"{noise:.1f} dB. Judge the artifact by its task, or set --min-snr"
             )
         snr_db = worst and round(worst, 1)
         verification = Verification("verified", caveat, checks.host, answers.label, snr_db)
@@ -119,7 +121,7 @@ class Compilation:
         except ChildError as error:
             raise VerificationError(
                 f"each partition works, but the whole artifact does not: {plain_message(error)}. "
-                "Try --max-partitions with a lower number. Nothing was written."
+                "Check the dimensions given, or try a lower --max-partitions."
             ) from None
 
     def _check_cpu_nodes(self, pieces: list[Piece]) -> None:

@@ -8,8 +8,9 @@ from onnx_inlay.compiler.graph import Graph
 # This is what the ops mean, not what a target supports.
 _ONLY_MOVE_DATA = """
     Cast CastLike Concat Constant ConstantOfShape DepthToSpace DequantizeLinear Dropout
-    DynamicQuantizeLinear Expand Flatten Gather GatherBlockQuantized GatherElements GatherND Identity
-    Pad QuantizeLinear Reshape Shape Size Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze
+    DynamicQuantizeLinear Expand Flatten Gather GatherBlockQuantized GatherElements GatherND
+    Identity Pad QuantizeLinear Reshape Shape Size Slice SpaceToDepth Split Squeeze Tile Transpose
+    Unsqueeze
 """
 _FREE = frozenset(_ONLY_MOVE_DATA.split())
 

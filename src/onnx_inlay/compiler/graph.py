@@ -18,6 +18,8 @@ class Value(NamedTuple):
     type: str
     """As ONNX Runtime prints it, such as "tensor(float)"."""
     shape: Shape | None
+    observed: tuple[int, ...] | None = None
+    """Its shape in one run, where `shape` is not fixed."""
 
     @property
     def element(self) -> int:
@@ -29,8 +31,8 @@ class Value(NamedTuple):
 
     @property
     def dims(self) -> list[int]:
-        """For estimates: a size that is not known counts as one."""
-        return [size if isinstance(size, int) else 1 for size in self.shape or ()]
+        """For estimates. A size that is neither known nor observed counts as one."""
+        return [size if isinstance(size, int) else 1 for size in self.observed or self.shape or ()]
 
     @property
     def elements(self) -> int:
@@ -74,7 +76,7 @@ class Graph:
         self,
         model: ModelProto,
         folder: Path,
-        values: Mapping[str, Value],
+        values: dict[str, Value],
         digests: Mapping[str, str],
     ) -> None:
         self.model, self.folder, self.values, self.digests = model, folder, values, digests

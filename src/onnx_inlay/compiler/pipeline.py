@@ -13,6 +13,7 @@ from onnx_inlay.compiler.planning.cut import cut
 from onnx_inlay.compiler.planning.placement import Placement
 from onnx_inlay.compiler.planning.reasons import ineligible
 from onnx_inlay.compiler.planning.survey import Surveyor
+from onnx_inlay.compiler.preparing.observed import observe_sizes
 from onnx_inlay.compiler.preparing.prepared import Prepared, prepare
 from onnx_inlay.compiler.record import Plan
 from onnx_inlay.compiler.workshop import Progress, Workshop, open_workshop
@@ -95,7 +96,7 @@ def compile(
     with open_workshop(target, cache, timeout, jobs, progress) as shop:
         prepared, surveyor, placement = _survey(job, policy, shop)
         answers, why_not = _answers(job, shop) if verify else (None, "--no-verify")
-        reference = answers and Reference(prepared.graph, answers, shop)
+        reference = Reference(prepared.graph, answers, shop) if answers else None
         if answers and reference and (fault := preparation_fault(prepared.graph, reference)):
             prepared, surveyor, placement = _survey(job, policy, shop, as_written=fault)
             reference = Reference(prepared.graph, answers, shop)
@@ -119,8 +120,11 @@ def _survey(
         shop.host()  # a plugin that cannot start must not pass for one that refuses everything
         shop.progress("surveying", 0, 1)
         surveyor = Surveyor(prepared.graph, shop)
-        placement = surveyor.first_placement(ineligible(prepared.graph, job.sizes))
+        placement = surveyor.first_placement(
+            ineligible(prepared.graph, prepared.origins, job.sizes)
+        )
         if bake or not (bake := sorted(surveyor.refused_constants)):
+            prepared.notes.extend(observe_sizes(job, prepared.graph, shop))
             surveyor.pin(placement, prepared.origins, policy.pins)
             return prepared, surveyor, placement
 

@@ -1,7 +1,7 @@
 """Seeded inputs that a model is likely to accept: indices in range, and masks that make sense."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from onnx_inlay.formats.schema import ModelProto, NodeProto, Shape, TensorProto,
 from onnx_inlay.targets.protocol import Feed
 
 _STYLES = ("seeded", "seeded positive", "all-ones", "all-zero")
-_FREE_SIZES = (1, 8, 64)
+_LENGTHS = (8, 1, 64, 512)
+_MOST_ELEMENTS = 1 << 26
 _KEEP_VALUES = {
     "Cast",
     "Expand",
@@ -24,6 +25,7 @@ _KEEP_VALUES = {
     "Transpose",
     "Unsqueeze",
 }
+_WIDEST_CALIBRATION = 1e4
 _SEQUENCE_LENGTHS, _TOTAL_LENGTH = 5, 6  # GroupQueryAttention's inputs
 
 
@@ -31,28 +33,50 @@ def candidate_feeds(
     model: ModelProto, shapes: Mapping[str, Shape | None]
 ) -> Iterator[tuple[str, Feed]]:
     """Feeds and their descriptions, best first. The later ones are for models that are fussy."""
-    required = [value for value in inputs_of(model.graph) if value.required]
-    declared = {value.name: shapes.get(value.name, value.shape) for value in required}
-    any_free = any(not isinstance(s, int) for shape in declared.values() for s in shape or ())
     types = {value.name: value.type for value in model.graph.input}
+    required = [value.name for value in inputs_of(model.graph) if value.required]
+    declared = {name: shapes.get(name, _declared_shape(types[name])) for name in required}
+    sizings = dict.fromkeys(_sizing(declared, length) for length in _LENGTHS)
     for style in _STYLES:
-        for free in _FREE_SIZES if any_free else _FREE_SIZES[:1]:
-            sampler = _Sampler(model, style, free, declared)
-            yield f"{style} inputs", {name: sampler.value(name, types[name]) for name in declared}
+        for index, sizing in enumerate(sizings):
+            if not index or max(map(math.prod, sizing)) <= _MOST_ELEMENTS:
+                sampler = _Sampler(model, style, dict(zip(declared, sizing, strict=True)))
+                yield f"{style} inputs", {n: sampler.value(n, types[n]) for n in declared}
+
+
+def _declared_shape(kind: TypeProto) -> Shape | None:
+    if kind.HasField("sequence_type"):
+        return _declared_shape(kind.sequence_type.elem_type)
+    return schema.shape_of(schema.ValueInfoProto(type=kind))
+
+
+def _sizing(declared: Mapping[str, Shape | None], length: int) -> tuple[tuple[int, ...], ...]:
+    """A free dimension near the front is taken for a batch, and any other for a length."""
+    named: dict[str, int] = {}
+
+    def size(shape: Shape, axis: int) -> int:
+        if isinstance(given := shape[axis], int):
+            return given
+        guess = length if axis >= min(2, len(shape) - 1) else 1
+        return named.setdefault(given, guess) if given else guess
+
+    shapes = ((None,) if shape is None else shape for shape in declared.values())
+    return tuple(tuple(size(shape, axis) for axis in range(len(shape))) for shape in shapes)
 
 
 class _Sampler:
-    def __init__(
-        self, model: ModelProto, style: str, free: int, shapes: Mapping[str, Shape | None]
-    ) -> None:
-        self._style, self._free, self._shapes = style, free, shapes
+    def __init__(self, model: ModelProto, style: str, shapes: Mapping[str, Sequence[int]]) -> None:
+        self._style, self._shapes = style, shapes
         self._random = np.random.default_rng(0)
         graphs = list(schema.all_graphs(model.graph))
         self._tensors = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+        self._behind_dq: dict[str, str] = {}
         self._readers: dict[str, list[tuple[NodeProto, int]]] = {}
         for node in (node for graph in graphs for node in graph.node):
             if node.op_type == "Constant" and node.attribute and node.output:
                 self._tensors[node.output[0]] = node.attribute[0].t
+            if node.op_type == "DequantizeLinear" and node.input and node.output:
+                self._behind_dq[node.output[0]] = node.input[0]
             for slot, name in enumerate(node.input):
                 self._readers.setdefault(name, []).append((node, slot))
 
@@ -61,17 +85,13 @@ class _Sampler:
             return [self.value(name, kind.sequence_type.elem_type)]
         if kind.HasField("map_type"):
             return {"a" if kind.map_type.key_type == STRING else 0: 1.0}
-        declared = self._shapes[name] or schema.shape_of(schema.ValueInfoProto(type=kind))
-        shape = self._sized((None,) if declared is None else declared)
+        shape = list(self._shapes[name])
         element = ELEMENTS.get(kind.tensor_type.elem_type, ELEMENTS[FLOAT])
         dtype = np.dtype(element.numpy or "float32")
         return np.asarray(self._array(name, shape, dtype)).astype(dtype)
 
-    def _sized(self, shape: Shape) -> list[int]:
-        return [size if isinstance(size, int) else self._free for size in shape]
-
     def _array(self, name: str, shape: list[int], dtype: np.dtype[Any]) -> Any:
-        if dtype == object:
+        if dtype.kind == "O":
             return np.full(shape, "a")
         if self._style.startswith("all-"):
             return np.full(shape, int(self._style == "all-ones"))
@@ -95,6 +115,10 @@ class _Sampler:
         for node, slot in self._uses(name):
             if node.op_type == "GroupQueryAttention" and slot in (_SEQUENCE_LENGTHS, _TOTAL_LENGTH):
                 return np.full(shape, self._tokens() - (slot == _SEQUENCE_LENGTHS))
+            if node.op_type == "Equal" and math.prod(shape) == 1:  # a switch, such as a sample rate
+                setting = scalar(self._tensors.get(node.input[1 - slot]))
+                if setting is not None and self._style == "seeded":
+                    return np.full(shape, setting)
             if node.op_type.startswith("Gather") and slot == 1 and (table := self._table(node)):
                 axis = next((a.i for a in node.attribute if a.name == "axis"), 0)
                 bounds.append(table[axis % len(table)])
@@ -116,20 +140,13 @@ class _Sampler:
                     seen.update(node.output)
 
     def _table(self, gather: NodeProto) -> list[int] | None:
-        table = gather.input[0]
-        for tensor in self._tensors.keys() - {table} if table not in self._tensors else ():
-            if any(
-                table in node.output and not slot for node, slot in self._readers.get(tensor, ())
-            ):
-                table = tensor  # a quantised table, behind its DQ
-                break
+        table = self._behind_dq.get(gather.input[0], gather.input[0])
         if table in self._tensors:
             return list(self._tensors[table].dims)
-        return self._sized(self._shapes.get(table) or ())
+        return list(self._shapes.get(table, ()))
 
     def _tokens(self) -> int:
-        lengths = (self._sized(shape)[1] for shape in self._shapes.values() if shape and shape[1:])
-        return next(lengths, 1)
+        return next((shape[1] for shape in self._shapes.values() if shape[1:]), 1)
 
     def _quantised_range(self, name: str) -> tuple[float, float] | None:
         for node, slot in self._uses(name):
@@ -140,7 +157,7 @@ class _Sampler:
                     low, high = (
                         (end - int(zero)) * float(scale) for end in (limits.min, limits.max)
                     )
-                    return max(low, -4), min(high, 4)
+                    return (low, high) if high - low < _WIDEST_CALIBRATION else None
         return None
 
 
@@ -152,5 +169,9 @@ def scalar(tensor: TensorProto | None) -> Any:
         return None
     if tensor.raw_data:
         return np.frombuffer(tensor.raw_data, dtype)[0]
-    typed = (*tensor.float_data, *(() if dtype == "float16" else tensor.int32_data))
+    typed = (
+        *tensor.float_data,
+        *tensor.int64_data,
+        *(() if dtype == "float16" else tensor.int32_data),
+    )
     return np.array(typed).astype(dtype)[0] if typed else None

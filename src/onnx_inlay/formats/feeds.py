@@ -13,7 +13,7 @@ from onnx_inlay.errors import InputError
 
 def read_feed(path: Path) -> dict[str, Any]:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None

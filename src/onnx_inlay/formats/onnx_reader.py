@@ -60,10 +60,10 @@ class _Reader:
         parts: list[Part] = []
         kept = span[0]
         for number, kind, start, value, end in wire.fields(self._data, *span):
-            if kind == wire.BYTES and number in visitors:
-                if (inner := visitors[number]((value, end))) is not None:
-                    parts += (bytes(self._data[kept:start]), Message(number, inner))
-                    kept = end
+            visited = kind == wire.BYTES and number in visitors
+            if visited and (inner := visitors[number]((value, end))) is not None:
+                parts += (bytes(self._data[kept:start]), Message(number, inner))
+                kept = end
         return [*parts, bytes(self._data[kept : span[1]])] if parts else None
 
     def _metadata(self, span: Span) -> None:
@@ -174,7 +174,8 @@ class _Reader:
                     name = str(data[value:end], "utf-8", "surrogateescape")
         size = elements.byte_size(element, dims)
         if encoded:
-            return self._encoded_tensor(span, size, depth)
+            self._encoded_tensor(span, size, depth)
+            return None
         if depth == 0 and name:
             self._outline.initializers.append(name)
         if external:

@@ -47,7 +47,7 @@ class _Type:
 
 
 def is_ort(data: memoryview) -> bool:
-    return data[4:8] == b"ORTM"
+    return bytes(data[4:8]) == b"ORTM"
 
 
 def read_ort(data: memoryview) -> Outline:

@@ -33,6 +33,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         base_dir: Where a model given as a buffer finds its external data.
     """
 
+    _model_path: Any
+    _model_bytes: Any
+
     def __init__(
         self,
         path_or_bytes: "StrPath | Buffer",
@@ -95,7 +98,11 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             raise TypeError("only a session made from a path can be pickled")
         if caller.has_providers or caller.supplies_weights or self._loaded.custom_ops:
             raise TypeError("options that hold providers, weights or custom ops cannot be pickled")
-        keywords = {"cache": self._cache, "prepack": self._prepack, "base_dir": self._source.folder}
+        keywords: dict[str, Any] = {
+            "cache": self._cache,
+            "prepack": self._prepack,
+            "base_dir": self._source.folder,
+        }
         reopen = partial(_reopen, type(self), **keywords, **self._kwargs)
         settings = caller.settings if caller.original is not None else None
         return reopen, (self._source.given, settings, *self._asked_providers)

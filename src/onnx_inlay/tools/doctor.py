@@ -86,7 +86,8 @@ def _loading(folder: Path) -> str:
         raise InlayError(f"the packed cache does not work: {reason}. Loads still work without it.")
     if not np.array_equal(session.run(None, feed), ort.InferenceSession(model).run(None, feed)):
         raise InlayError("the packed cache changes a result. Pass cache=False, and report this.")
-    return f"a tiny model gives stock's outputs with {words.size(session.memory_report().mapped_bytes)} mapped"
+    mapped = words.size(session.memory_report().mapped_bytes)
+    return f"a tiny model gives stock's outputs with {mapped} mapped"
 
 
 def _compiling(folder: Path, target: Qnn) -> str:

@@ -63,7 +63,7 @@ def write_attention(path: Path) -> Feed:
     model = _Builder()
     x = model.quantised("x")
     projections = [model.lpbq_matmul(x) for _ in "qkv"]
-    lengths = model.constant(np.int32([_TOKENS - 1])), model.constant(np.int32(_TOKENS))
+    lengths = model.constant(np.array([_TOKENS - 1], np.int32)), model.constant(np.int32(_TOKENS))
     attention = model.node(
         "GroupQueryAttention",
         *(*projections, "", "", *lengths),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 from onnx_inlay.compiler.checking.examiner import Examiner, Fault, Symptom, TrialError
 from onnx_inlay.compiler.checking.reference import CLOSE, Reference
@@ -17,6 +18,14 @@ _FAITHFUL = Standard(enough=CLOSE, floor=BROKEN + 1)
 _EXPLAINED = Standard(enough=CLOSE, floor=BROKEN + 1, margin=12)
 
 
+class Ending(NamedTuple):
+    worst: float | None
+    """None if no output can be compared."""
+    rounding_alone: float | None = None
+    """The worst score of the noisy twin, where that explains a low one."""
+    fault: Fault | None = None
+
+
 def preparation_fault(graph: Graph, reference: Reference) -> str | None:
     """Optimising may change the answers no more than rounding to fp16 would."""
     try:
@@ -25,7 +34,8 @@ def preparation_fault(graph: Graph, reference: Reference) -> str | None:
         return f"the optimised graph fails on the CPU: {plain_message(error)}"
     if min(found.values(), default=EXACT) >= CLOSE:
         return None
-    short = _below(found, reference.bars(_FAITHFUL, graph.live))
+    noise = reference.rounding_alone(graph.live)
+    short = _below(found, {name: _FAITHFUL.bar(score) for name, score in noise.items()})
     return short and f"optimising it changed its answers: {short}"
 
 
@@ -35,18 +45,19 @@ def end_to_end(
     pieces: Sequence[Piece],
     outputs: Sequence[Feed],
     min_snr: float | None,
-) -> tuple[float | None, Fault | None]:
-    """The artifact's worst score, and the piece to blame if rounding does not explain it."""
+) -> Ending:
     reference = examiner.reference
     assert reference is not None
     found = reference.agreement(outputs)
     standard = _EXPLAINED if min_snr is None else Standard(min_snr, min_snr)
     worst = min(found.values(), default=None)
     if worst is None or worst >= standard.enough:
-        return worst, None
-    bars = reference.bars(standard, chain(*(piece.nodes for piece in pieces)))
+        return Ending(worst)
+    on_npu = set(chain(*(piece.nodes for piece in pieces)))
+    noise = reference.rounding_alone(on_npu.union(*map(graph.successors, on_npu)))
+    bars = {name: standard.bar(score) for name, score in noise.items()}
     if not (short := _below(found, bars)):
-        return worst, None
+        return Ending(worst, min(noise.values()))
     if not pieces:
         raise VerificationError(
             f"the artifact differs from the source even on the CPU alone: {short}. "
@@ -68,7 +79,7 @@ def end_to_end(
         return _spoils(short) if short else None
 
     guilty = min(pieces, key=lambda piece: min(s - bars[n] for n, s in impact(piece).items()))
-    return worst, Fault(graph.only_live(guilty.nodes), _spoils(short), test)
+    return Ending(worst, None, Fault(graph.only_live(guilty.nodes), _spoils(short), test))
 
 
 def _spoils(shortfall: str) -> Symptom:

@@ -116,6 +116,11 @@ class Examiner:
                 faults.append(self._fault(part, symptom, standard))
         return faults
 
+    def overflows(self, nodes: Sequence[int]) -> bool:
+        """Is a value at these nodes' edges too large for fp16?"""
+        names = list(chain(*self._graph.boundary(nodes)))
+        return bool(self.reference and exceeds_fp16(self.reference.values(names), names))
+
     def _examine(self, piece: Piece, placement: Placement) -> tuple[float | None, list[Fault]]:
         nodes = self._graph.only_live(piece.nodes)
         try:
@@ -136,7 +141,7 @@ class Examiner:
         return worst, faults
 
     def _judge(self, piece: Piece, found: Mapping[str, float], placement: Placement) -> list[Fault]:
-        """Over many nodes, rounding can add up to as much as a wrong kernel. Over a few it can't."""
+        """Rounding over many nodes can look like a wrong kernel. Over a few it cannot."""
         nodes = self._graph.only_live(piece.nodes)
         standard = self._demanded or _LENIENT
         if not self._demanded and min(found.values(), default=EXACT) < _BEYOND_DOUBT:
@@ -146,7 +151,7 @@ class Examiner:
             ]
             # A mask's huge constant overflows in fp16, and does no harm.
             if faults and not self._shortfalls(piece, found, _STRICT):
-                faults = [fault for fault in faults if not self._overflows(fault.nodes)]
+                faults = [fault for fault in faults if not self.overflows(fault.nodes)]
             if faults:
                 return faults
         symptom = _wrong_values(self._shortfalls(piece, found, standard))
@@ -160,11 +165,6 @@ class Examiner:
             [list(chain(*groups[max(i, 0) : i + size])) for i in range(start, len(groups), size)]
             for start in ((0, -size // 2) if len(groups) > size else (0,))
         ]
-
-    def _overflows(self, nodes: Sequence[int]) -> bool:
-        assert self.reference is not None
-        names = list(chain(*self._graph.boundary(nodes)))
-        return exceeds_fp16(self.reference.values(names), names)
 
     def _fault(self, nodes: Sequence[int], symptom: Symptom, standard: Standard) -> Fault:
         return Fault(nodes, symptom, partial(self.test, standard=standard), standard)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from onnx_inlay.compiler.checking.scores import EXACT, Standard, scores
+from onnx_inlay.compiler.checking.scores import EXACT, scores
 from onnx_inlay.compiler.checking.twin import twin
 from onnx_inlay.compiler.graph import Graph, is_random
 from onnx_inlay.compiler.job import Job
@@ -119,14 +119,12 @@ class Reference:
             found = {name: max(score, other[name]) for name, score in found.items()}
         return found
 
-    def bars(self, standard: Standard, rounded: Iterable[int]) -> dict[str, float]:
-        """What each output must score, when these nodes round as an NPU does."""
-        noise = dict.fromkeys(self.comparable, EXACT)
-        if standard.floor < standard.enough:
-            with contextlib.suppress(ChildError):
-                noisy = twin(self._graph, self._whole(()), list(rounded), {})
-                noise = self.agreement(self._shop.run_on_cpu(noisy, self.answers.feeds))
-        return {name: standard.bar(score) for name, score in noise.items()}
+    def rounding_alone(self, nodes: Collection[int]) -> dict[str, float]:
+        """What each output scores on the CPU when these nodes round as an NPU does."""
+        with contextlib.suppress(ChildError):
+            noisy = twin(self._graph, self._whole(()), nodes, {})
+            return self.agreement(self._shop.run_on_cpu(noisy, self.answers.feeds))
+        return dict.fromkeys(self.comparable, EXACT)
 
     def _whole(self, exposed: Iterable[str], fed: Collection[str] = ()) -> Skeleton:
         graph, model = self._graph, ModelProto()

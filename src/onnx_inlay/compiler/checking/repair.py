@@ -45,6 +45,8 @@ class Repairer:
             culprit = list(fault.nodes) if drastic else self._culprit(placement, fault)
             piece = self._piece(placement, culprit)
             detail = (fault.test(piece) or fault.symptom).detail
+            if fault.symptom.kind == "values" and self._examiner.overflows(culprit):
+                detail += ", as its values overflow fp16"
             cure = _Cure(culprit, "move") if drastic else self._mildest(placement, fault, culprit)
             copies = [{n: n for n in culprit}, *self._guilty_copies(placement, fault, culprit)]
             before = set(placement.accepted)

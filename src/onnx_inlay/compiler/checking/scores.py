@@ -81,9 +81,9 @@ def _score(graph: Graph, name: str, expected: Any, actual: Any) -> float:
 
 def _zero_point(graph: Graph, name: str, values: Any) -> float:
     node = graph.nodes[graph.producer[name]]
-    if node.op_type == QUANTISE and len(node.input) == 3:
-        if (zero := scalar(graph.initializers.get(node.input[2]))) is not None:
-            return float(zero)
+    has_one = node.op_type == QUANTISE and len(node.input) == 3
+    if has_one and (zero := scalar(graph.initializers.get(node.input[2]))) is not None:
+        return float(zero)
     return float(values.mean()) if values.size and values.dtype.kind == "u" else 0.0
 
 

@@ -5,6 +5,7 @@ twin strays on the CPU shows how far a right NPU may.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ _LARGEST_SETTING = 4
 def twin(
     graph: Graph, model: Skeleton, positions: Collection[int], aliases: Mapping[str, str]
 ) -> Skeleton:
-    """Disturb what the nodes at `positions` read. `aliases` maps the model's names to the graph's."""
+    """Disturb what the nodes at `positions` read. `aliases` gives the graph's own names."""
     noisy = schema.parse(model.model)
     chosen = [noisy.graph.node[position] for position in sorted(positions)]
     made_here = {name for node in chosen for name in node.output}
@@ -54,7 +55,7 @@ def _disturb(graph: Graph, model: GraphProto, name: str, real: str, made_here: b
     value, seed = graph.values[real], len(model.node)
     if graph.is_constant(real) or not value.element or value.elements <= _LARGEST_SETTING:
         return name
-    dtype = np.dtype(ELEMENTS[value.element].numpy or object)
+    dtype: np.dtype[Any] = np.dtype(ELEMENTS[value.element].numpy or "object")
     if value.element in (FLOAT, FLOAT16):
         x = add("Cast", [name], to=FLOAT)
         # Whole numbers, such as a mask's ones, survive rounding unchanged.

@@ -66,7 +66,7 @@ def solve(
     # One more CPU node feeds the inputs and another takes the outputs, as those cross too.
     for value in graph.model.graph.input:
         tensors.append((count, graph.consumers.get(value.name, []), graph.values[value.name].size))
-    for node, name in ((node, name) for node in makers for name in graph.writes[node]):
+    for node, name in ((n, name) for n in makers for name in graph.writes[n]):
         readers = [*graph.consumers.get(name, ()), *[count + 1] * (name in graph.outputs)]
         tensors.append((node, readers, graph.values[name].size))
     supported = [node in on_npu for node in range(count + 2)]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from onnx_inlay.compiler.graph import Graph, is_random
 from onnx_inlay.compiler.interface import Sizes, free_dimension_error
+from onnx_inlay.compiler.preparing.origins import Origins
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import BOOL, DOUBLE, ELEMENTS, INT64, STRING
 from onnx_inlay.formats.schema import AttributeProto
@@ -15,6 +16,8 @@ class Reason(NamedTuple):
     next_step: str
     blocks: bool = True
     """False where the CPU is simply the better place."""
+    root: int | None = None
+    """The node that others inherit this reason from."""
 
 
 _TO_THE_ENDS = "or move it to the start or end of the model, where it splits no partition."
@@ -63,7 +66,7 @@ def refused(graph: Graph, node: int, refusal: str) -> Reason:
     op_type = graph.nodes[node].op_type
     values = [graph.values[name] for name in (*graph.reads[node], *graph.writes[node])]
     data = values[0]
-    if re.search(r"of type .*not supported|no op ?builder", refusal, re.IGNORECASE):
+    if re.search(r"of type .*not supported|filtered off", refusal, re.IGNORECASE):
         step = f"Write {op_type} with other ops, {_TO_THE_ENDS}"
     elif re.search("dynamic|constant|initializer|static", refusal, re.IGNORECASE):
         step = f"Make the input that the plugin names a constant, {_TO_THE_ENDS}"
@@ -76,30 +79,34 @@ def refused(graph: Graph, node: int, refusal: str) -> Reason:
     return Reason(f"the plugin refuses it: {refusal}", step)
 
 
-def ineligible(graph: Graph, sizes: Sizes) -> dict[int, Reason]:
+def ineligible(graph: Graph, origins: Origins, sizes: Sizes) -> dict[int, Reason]:
     """The nodes that no target is asked about. Raises if a flag would have saved any."""
-    # Which input's free dimension, if any, each value inherits.
-    free_from = {v.name: v.name for v in graph.model.graph.input if not graph.values[v.name].fixed}
+    # Where each value's unknown size comes from: an input's name, or a node.
+    roots: dict[str, str | int] = {v.name: v.name for v in graph.model.graph.input}
     reasons: dict[int, Reason] = {}
+    first_reader: dict[str, int] = {}
     for index in graph.live:
         names = [n for n in (*graph.reads[index], *graph.writes[index]) if not graph.is_constant(n)]
         unfixed = [name for name in names if not graph.values[name].fixed]
-        sources = [free_from[name] for name in unfixed if name in free_from]
-        if sources:
-            free_from |= {name: sources[0] for name in unfixed if name not in free_from}
+        inherited = [roots[name] for name in unfixed if name in roots]
+        root = min(inherited, key=lambda root: isinstance(root, str), default=index)
+        roots |= {name: root for name in unfixed if name not in roots}
         if reason := _by_nature(graph, index, names):
             reasons[index] = reason
-        elif not set(sources).isdisjoint(sizes.undecided):
+        elif root in sizes.undecided:
             raise free_dimension_error(sizes)
-        elif sources:
+        elif isinstance(root, str):
             reasons[index] = Reason(
-                f"its shape follows a free dimension of input {sources[0]!r}",
+                f"its shape follows a free dimension of input {root!r}",
                 "Give that dimension a size with --dim or --shape.",
+                root=first_reader.setdefault(root, index),
             )
         elif unfixed:
+            start = " ".join([graph.nodes[root].op_type, *map(repr, origins.names([root])[:1])])
             reasons[index] = Reason(
-                "its shape depends on the data, so it is not known when compiling",
-                "Pad to a fixed size where the shape first varies, or split the model there.",
+                f"its shape depends on the data, from {start} on",
+                "Pad that node's output to a fixed size, or split the model there.",
+                root=root,
             )
     return reasons
 

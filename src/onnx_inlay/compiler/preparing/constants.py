@@ -39,6 +39,18 @@ def fold(model: ModelProto, folder: Path, also: Collection[str] = ()) -> None:
     tidy(model)
 
 
+def densify(model: ModelProto, folder: Path) -> None:
+    """ONNX Runtime does the same at every load."""
+    for sparse in model.graph.sparse_initializer:
+        alone = ModelProto(ir_version=model.ir_version, opset_import=[{"version": 19}])
+        alone.graph.sparse_initializer.append(sparse)
+        alone.graph.node.append(schema.make_node("Identity", [sparse.values.name], ["inlay_dense"]))
+        alone.graph.output.add(name="inlay_dense")
+        model.graph.initializer.append(_evaluate(alone, folder))
+        model.graph.initializer[-1].name = sparse.values.name
+    del model.graph.sparse_initializer[:]
+
+
 def give_each_reader_a_chain(model: ModelProto) -> None:
     """Copy shared chains of constant nodes, over the same initializers.
 

@@ -1,11 +1,13 @@
 """Get a model's prepared form, from the cache where possible."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnxruntime as ort
 
 from onnx_inlay.compiler.graph import Graph, Value
+from onnx_inlay.compiler.interface import Sizes
 from onnx_inlay.compiler.job import Job
 from onnx_inlay.compiler.preparing.origins import Origins
 from onnx_inlay.compiler.preparing.rewrite import MODEL, write_prepared
@@ -41,6 +43,8 @@ def prepare(
     except ChildError as error:
         if as_written:
             raise ModelError(explain_refusal(source.name, error)) from None
+        if (looser := _free_inside_bodies(job)) != job.sizes:
+            return prepare(replace(job, sizes=looser), shop, bake)
         return prepare(job, shop, bake, f"optimising it failed: {plain_message(error)}")
     values = {
         name: Value(kind, None if shape is None else tuple(shape))
@@ -49,3 +53,11 @@ def prepare(
     model = schema.parse((entry.folder / MODEL).read_bytes())
     graph = Graph(model, entry.folder, values, entry.data["digests"])
     return Prepared(graph, Origins(job.model.graph, graph), entry.data["notes"], as_written)
+
+
+def _free_inside_bodies(job: Job) -> Sizes:
+    """Leave free the inputs that only control flow reads. Fixed, they can break a dead branch."""
+    plain = (node for node in job.model.graph.node if not any(schema.subgraphs(node)))
+    read = {name for node in plain for name in node.input}
+    shapes = {name: shape for name, shape in job.sizes.shapes.items() if name in read}
+    return job.sizes if shapes == job.sizes.shapes else job.sizes._replace(shapes=shapes, named={})

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from onnx_inlay.compiler.interface import Sizes
+from onnx_inlay.compiler.interface import Sizes, show_shape
 from onnx_inlay.compiler.preparing import constants, order, shapes
 from onnx_inlay.compiler.preparing.optimise import optimised
 from onnx_inlay.compiler.preparing.origins import internal_name
-from onnx_inlay.errors import ModelError
+from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import byte_size
 from onnx_inlay.formats.outline import SMALLEST_WEIGHT
 from onnx_inlay.formats.schema import GraphProto, ModelProto, TensorProto
-from onnx_inlay.formats.sessions import explain_refusal, is_ort_error
+from onnx_inlay.formats.sessions import explain_refusal, is_ort_error, plain_message
 from onnx_inlay.formats.source import Skeleton, Source
 from onnx_inlay.formats.writer import write_weights
 from onnx_inlay.storage.stamps import digest
@@ -31,28 +31,38 @@ def write_prepared(
     else:
         skeleton = Skeleton(write_weights(source, folder, "model")[0], folder)
     model = schema.parse(skeleton.model, source.name)
-    for index, node in enumerate(model.graph.node):
-        node.name = internal_name(index)
     notes = _freeze_weights(model)
     _fix_sizes(model.graph, sizes)
-    try:
-        shapes.resolve(model, skeleton.folder)
-    except Exception as error:
-        if not is_ort_error(error):
-            raise
-        raise ModelError(explain_refusal(source.name, error)) from None
+    if refusal := _refusal(model, skeleton.folder):
+        if _refusal(schema.parse(skeleton.model), skeleton.folder):
+            raise ModelError(explain_refusal(source.name, refusal))
+        given = ", ".join(f"{name!r} {show_shape(shape)}" for name, shape in sizes.shapes.items())
+        raise InputError(f"{source.name} cannot take {given}: {refusal}. Give other dimensions.")
+    for index, node in enumerate(model.graph.node):
+        node.name = internal_name(index)
     if as_written is None:
         _adopt(model, optimised(model, skeleton.folder, folder))
     else:
         notes.append(f"The graph is compiled as written, because {as_written}.")
         _hoist_constants(model.graph)
     order.tidy(model)
+    constants.densify(model, folder)
     constants.fold(model, folder)
     constants.give_each_reader_a_chain(model)
     constants.fold(model, folder, bake)
     (folder / MODEL).write_bytes(model.SerializeToString())
     digests = {tensor.name: _digest(tensor, folder) for tensor in model.graph.initializer}
     return {"values": shapes.infer_values(model, folder), "digests": digests, "notes": notes}
+
+
+def _refusal(model: ModelProto, folder: Path) -> str | None:
+    try:
+        shapes.resolve(model, folder)
+    except Exception as error:
+        if not is_ort_error(error):
+            raise
+        return plain_message(error)
+    return None
 
 
 def _freeze_weights(model: ModelProto) -> list[str]:

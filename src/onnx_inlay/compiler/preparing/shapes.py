@@ -41,10 +41,9 @@ def infer_values(model: ModelProto, folder: Path) -> dict[str, Value]:
             probe.opset_import.add(domain="", version=13)
         ranks = {value.name: value.shape for value in resolve(probe, folder).outputs_meta}
         values |= {n: values[n]._replace(shape=None) for n in unclear if ranks[n + _RANK] != [0]}
-    sparse = ((tensor.values, tensor.dims) for tensor in graph.sparse_initializer)
-    for tensor, dims in (*((tensor, tensor.dims) for tensor in graph.initializer), *sparse):
+    for tensor in graph.initializer:
         element = ELEMENTS[tensor.data_type].name if tensor.data_type in ELEMENTS else "unknown"
-        values[tensor.name] = Value(f"tensor({element})", tuple(dims))
+        values[tensor.name] = Value(f"tensor({element})", tuple(tensor.dims))
     return values
 
 
