@@ -27,7 +27,8 @@ def share(part: int, whole: int) -> str:
     """Never rounds to all or nothing."""
     if part in (0, whole):
         return "100%" if part else "0%"
-    return f"{min(max(100 * part / whole, 0.1), 99.9):.1f}%"
+    percent = 100 * part / whole
+    return "<0.1%" if percent < 0.1 else ">99.9%" if percent > 99.9 else f"{percent:.1f}%"
 
 
 def verdict(plan: Plan) -> str:

@@ -48,7 +48,7 @@ def prepare(
         return prepare(job, shop, bake, f"optimising it failed: {plain_message(error)}")
     values = {
         name: Value(kind, None if shape is None else tuple(shape))
-        for name, (kind, shape) in entry.data["values"].items()
+        for name, (kind, shape, _) in entry.data["values"].items()
     }
     model = schema.parse((entry.folder / MODEL).read_bytes())
     graph = Graph(model, entry.folder, values, entry.data["digests"])
