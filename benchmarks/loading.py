@@ -27,10 +27,15 @@ def compare(name, stock, ours, private=None, load=None, latency=None):
     show(f"{name}: load seconds, stock", stock.load_seconds)
     for what, ratio, target in (
         ("private memory", ours.private_growth / stock.private_growth, private),
+        ("private memory after many runs", steady(ours) / steady(stock), None),
         ("load time", ours.load_seconds / stock.load_seconds, load),
         ("latency", ours.latency_seconds / stock.latency_seconds, latency),
     ):
         at_most(f"{name}: {what}", ratio, target) if target else show(f"{name}: {what}", ratio)
+
+
+def steady(result):
+    return result.stages["many runs"]["private_bytes"] - result.stages["baseline"]["private_bytes"]
 
 
 def warm(_):
@@ -71,13 +76,11 @@ def watched(job):
     with probe(job) as process, ThreadPoolExecutor(1) as pool:
         report, parent = pool.submit(reply, process), psutil.Process(process.pid)
         while not report.done():
-            with contextlib.suppress(OSError, IndexError):
-                for pid in (
-                    Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()
-                ):
-                    status = Path(f"/proc/{pid}/status").read_text()
-                    child = int(status.split("VmHWM:")[1].split()[0]) << 10
-                    peak = max(peak, child + parent.memory_info().rss)
+            with contextlib.suppress(OSError, IndexError, psutil.Error):
+                for child in parent.children():
+                    status = Path(f"/proc/{child.pid}/status").read_text()
+                    its_peak = int(status.split("VmHWM:")[1].split()[0]) << 10
+                    peak = max(peak, its_peak + parent.memory_info().rss)
             time.sleep(0.02)
     ready = report.result()["stages"]["session ready"]["peak_bytes"]
     return report.result()["load_seconds"], max(peak, ready)

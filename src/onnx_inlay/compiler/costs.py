@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from onnx_inlay.compiler.graph import Graph
+from onnx_inlay.formats import schema
 
 # This is what the ops mean, not what a target supports.
 _ONLY_MOVE_DATA = """
@@ -24,6 +25,10 @@ def macs(graph: Graph, index: int) -> int:
     op_type = node.op_type
     if op_type in _FREE or index in graph.constant_nodes:
         return 0
+    if bodies := list(schema.subgraphs(node)):  # at the least, one body uses each weight once
+        captured = sum(graph.values[n].elements for n in graph.reads[index] if n not in node.input)
+        own = max(sum(math.prod(t.dims) for t in schema.all_tensors(body)) for body in bodies)
+        return max(captured + own, 1)
     inputs = [graph.values[name] for name in node.input if name]
     outputs = [graph.values[name] for name in graph.writes[index]]
     touched = max((value.elements for value in (*inputs[:1], *outputs)), default=1)

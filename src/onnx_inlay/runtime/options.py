@@ -4,19 +4,21 @@ import contextlib
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as native
 
 from onnx_inlay.formats import numbers as pb
 from onnx_inlay.formats.elements import BOOL
-from onnx_inlay.formats.outline import Weight
 from onnx_inlay.formats.sessions import NO_OPTIMISATION, ONLY_FATAL, WEIGHTS_FOLDER, is_ort_error
 from onnx_inlay.formats.wire import encode
 from onnx_inlay.runtime import entries
 from onnx_inlay.runtime.settings import Settings, entry
 from onnx_inlay.runtime.summary import Summary
+
+if TYPE_CHECKING:
+    from onnx_inlay.formats.outline import Weight
 
 _lending = threading.RLock()
 _UINT8, _MARK = 2, 0xA5
@@ -116,7 +118,9 @@ def _probe(options: Any, summary: Summary) -> list[tuple[str, str, int]] | None:
     return [(*dim, n) for dim, n in zip(free_dims, sizes, strict=True) if isinstance(n, int)]
 
 
-def _scalar(name: str) -> Weight:
+def _scalar(name: str) -> "Weight":
+    from onnx_inlay.formats.outline import Weight  # a warm load with no options never needs it
+
     header = encode(pb.Tensor.NAME, name) + encode(pb.Tensor.DATA_TYPE, _UINT8)
     return Weight(header, _UINT8, None, 0, 1, 0)
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import platform
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -63,6 +62,8 @@ class PackedCache:
         return None if limit_was_raised else entry
 
     def _build(self) -> Entry:
+        import shutil
+
         from onnx_inlay.isolation import ChildError, call_in_child
         from onnx_inlay.runtime.packing import pack
 

@@ -35,6 +35,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
 
     _model_path: Any
     _model_bytes: Any
+    _arena_is_stale: bool
 
     def __init__(
         self,
@@ -76,6 +77,14 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         assert self._loaded is not None
         if not self._borrow or (snapshot and self._loaded.cache != "unused"):
             self._source.release_buffer()
+
+    def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
+        """As stock's. The first run also hands back the scratch memory that packing left."""
+        if self._arena_is_stale and run_options is None:
+            # Later runs get one planned block, so what the arena holds by then is never used again.
+            self._arena_is_stale, run_options = False, ort.RunOptions()
+            run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        return super().run(output_names, input_feed, run_options)
 
     def memory_report(self) -> "MemoryReport":
         """How many bytes of weights are mapped, borrowed and copied, and why any were copied."""
@@ -142,6 +151,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         )
         known = self._loaded.summary if self._loaded and not self._source.path else None
         self._loaded = Loader(self._source, request, open_session, known).load()
+        settings = self._loaded.caller.settings
+        self._arena_is_stale = self._loaded.cache != "unused" and settings.has_own_arena
         self._asked_providers = providers, provider_options
 
 

@@ -33,6 +33,11 @@ class Settings(NamedTuple):
     def level(self) -> int:
         return int(self.properties[_LEVEL])
 
+    @property
+    def has_own_arena(self) -> bool:
+        shared = self.entries.get("session.use_env_allocators") == "1"
+        return self.properties["enable_cpu_mem_arena"] and not shared
+
     def graph_changing(self) -> Self:
         return self._replace(
             properties={name: self.properties[name] for name in _GRAPH_CHANGING_PROPERTIES},

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +15,7 @@ from onnx_inlay.storage.stamps import digest, file_digest, stamp
 
 _LAYOUT = "inlay-1"
 _MANIFEST = "manifest.json"
-_DEFAULT_LIMIT = "20G"
+_DEFAULT_LIMIT = 20 << 30
 _MOST_NOTES = 50_000
 _SMALLEST_STAMPED = 1 << 16
 
@@ -48,7 +47,8 @@ class Store:
             folder = user_cache_dir("onnx-inlay", appauthor=False)
         # All that we write and delete is in a subfolder, so any folder is safe to give.
         self.root = Path(folder).expanduser().absolute() / _LAYOUT
-        self.limit = _parse_limit(os.environ.get("INLAY_CACHE_LIMIT") or _DEFAULT_LIMIT)
+        limit = os.environ.get("INLAY_CACHE_LIMIT")
+        self.limit = _parse_limit(limit) if limit else _DEFAULT_LIMIT
 
     def open(self) -> None:
         """Create the folder if need be. Raises `OSError` unless it is this user's alone."""
@@ -124,7 +124,7 @@ class Store:
                     (folder / "began").touch()
                     yield folder
                 finally:
-                    shutil.rmtree(folder, ignore_errors=True)
+                    _remove(folder)
         finally:
             with contextlib.suppress(OSError):
                 (self.root / "locks" / folder.name).unlink()
@@ -168,7 +168,7 @@ class Store:
             folder.rename(grave)
         except OSError:
             return False
-        shutil.rmtree(grave, ignore_errors=True)
+        _remove(grave)
         return True
 
     def _sweep_scratch(self) -> float:
@@ -181,11 +181,17 @@ class Store:
             with contextlib.suppress(FileNotFoundError):
                 try:
                     with FileLock(lock, blocking=False):
-                        shutil.rmtree(folder, ignore_errors=True)
+                        _remove(folder)
                     lock.unlink()
                 except Timeout:
                     oldest = min(oldest, (folder / "began").stat().st_mtime)
         return oldest
+
+
+def _remove(folder: Path) -> None:
+    import shutil  # here, because importing it takes a tenth of a small model's warm load
+
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _parse_limit(text: str) -> int:

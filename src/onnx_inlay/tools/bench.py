@@ -70,7 +70,9 @@ def measure(
                 with probe(job) as process:
                     reports[name].append(reply(process))
         progress("timing runs")
-        latencies = _latencies(jobs, turns) if turns else {}
+        latencies = {}
+        for name, (latency, memory) in _steady_states(jobs, turns).items() if turns else ():
+            latencies[name], reports[name][-1]["stages"]["many runs"] = latency, memory
         totals = {}
         for name, job in jobs.items() if workers else ():
             progress(f"starting {workers} workers: {name}")
@@ -127,8 +129,8 @@ def reply(process: subprocess.Popen[bytes]) -> Any:
     raise InlayError(f"a measured process failed: {cause}. Try the model with `inlay run`.")
 
 
-def _latencies(jobs: Mapping[str, str], turns: int) -> dict[str, float]:
-    """The processes take short turns, so that a busy machine slows them alike."""
+def _steady_states(jobs: Mapping[str, str], turns: int) -> dict[str, tuple[float, dict[str, int]]]:
+    """Latency, then memory. The processes take turns, so that a busy machine slows them alike."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(probe(job)) for name, job in jobs.items()}
@@ -137,11 +139,15 @@ def _latencies(jobs: Mapping[str, str], turns: int) -> dict[str, float]:
         for _ in range(turns):
             for name, process in processes.items():
                 time.sleep(0.05)  # the last one's threads spin for a while
-                assert process.stdin is not None
-                process.stdin.write(b"%f\n" % _SECONDS_PER_TURN)
-                process.stdin.flush()
-                times[name] += reply(process)
-    return {name: statistics.median(values) for name, values in times.items()}
+                times[name] += _ask(process, _SECONDS_PER_TURN)
+        return {name: (statistics.median(times[name]), _ask(processes[name], 0)) for name in jobs}
+
+
+def _ask(process: subprocess.Popen[bytes], seconds: float) -> Any:
+    assert process.stdin is not None
+    process.stdin.write(b"%f\n" % seconds)
+    process.stdin.flush()
+    return reply(process)
 
 
 def _total_pss(job: str, workers: int) -> int:

@@ -1,7 +1,8 @@
 """One measured process of `inlay bench`.
 
 It is run as a script and imports nothing of ours before the baseline, so that our import counts
-in our time and memory. It reports its load, then times more runs for each line that it is sent.
+in our time and memory. It reports its load, then times as many seconds of runs as each line asks.
+Asked for none, it reports its memory.
 """
 
 import json
@@ -61,7 +62,7 @@ def _main(job: dict[str, Any]) -> None:
             start = time.perf_counter()
             session.run(None, feed)
             times.append(time.perf_counter() - start)
-        _say(times)
+        _say(times if float(line) else _stage())
 
 
 if __name__ == "__main__":
