@@ -44,8 +44,14 @@ def warm(_):
         ("MiniLM int8", models.minilm("model_quantized.onnx"), models.minilm_feed(), 0.25, 0.45),
         ("Kokoro", models.kokoro(), models.kokoro_feed(), 0.10, 0.35),
     ):
-        stock, ours = measure(model, feed, {"a": STOCK, "b": WARM}, loads=9, turns=40).values()
+        ways = {"stock": STOCK, "ours": WARM, "control": STOCK}
+        turns = 40 if name == "Kokoro" else 150
+        stock, ours, control = measure(model, feed, ways, loads=9, turns=turns).values()
         compare(name, stock, ours, private, load, 1.03)
+        show(
+            f"{name}: latency of stock against itself",
+            control.latency_seconds / stock.latency_seconds,
+        )
         at_most(f"{name}: outputs that differ from stock's", stock.checksums != ours.checksums, 0)
 
 
@@ -88,7 +94,7 @@ def watched(job):
 
 def uncached(_):
     both = {"a": STOCK, "b": Loading({"cache": False})}
-    stock, ours = measure(models.minilm(), models.minilm_feed(), both, loads=5, turns=40).values()
+    stock, ours = measure(models.minilm(), models.minilm_feed(), both, loads=5, turns=150).values()
     compare("MiniLM, cache=False", stock, ours, private=0.55, latency=1.03)
 
 
@@ -146,7 +152,7 @@ def alternatives(folder):
         "stock, mapped, no packing": Loading(entries={**mapped, "session.disable_prepacking": "1"}),
         "ours": WARM,
     }
-    results = measure(as_ort(folder), models.minilm_feed(), ways, loads=5, turns=20)
+    results = measure(as_ort(folder), models.minilm_feed(), ways, loads=5, turns=100)
     rows = {n: (r.private_growth, r.load_seconds, r.latency_seconds) for n, r in results.items()}
     if find_spec("openvino"):
         command = [sys.executable, "-m", "benchmarks.openvino_probe", str(folder)]

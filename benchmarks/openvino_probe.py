@@ -18,8 +18,8 @@ request = openvino.Core().compile_model(path, "CPU", settings).create_infer_requ
 load = time.perf_counter() - start
 request.infer(feed)
 private, times = private_bytes() - baseline, []
-for _ in range(300):
+for _ in range(1000):
     start = time.perf_counter()
     request.infer(feed)
     times.append(time.perf_counter() - start)
-print(private, load, statistics.median(times))
+print(private, load, statistics.quantiles(times, n=10)[0])

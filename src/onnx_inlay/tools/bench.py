@@ -22,7 +22,7 @@ from onnx_inlay.formats.sessions import plain_message
 from onnx_inlay.formats.source import Source
 from onnx_inlay.targets.protocol import Feed
 
-_SECONDS_PER_TURN = 0.1
+_SECONDS_PER_TURN = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +56,7 @@ def measure(
     *,
     workers: int = 0,
     loads: int = 3,
-    turns: int = 10,
+    turns: int = 20,
     progress: Callable[[str], None] = lambda _: None,
 ) -> dict[str, Measurement]:
     """The first load of each kind is not counted: it fills the page cache, and ours."""
@@ -140,7 +140,12 @@ def _steady_states(jobs: Mapping[str, str], turns: int) -> dict[str, tuple[float
             for name, process in processes.items():
                 time.sleep(0.05)  # the last one's threads spin for a while
                 times[name] += _ask(process, _SECONDS_PER_TURN)
-        return {name: (statistics.median(times[name]), _ask(processes[name], 0)) for name in jobs}
+        return {name: (_undisturbed(times[name]), _ask(processes[name], 0)) for name in jobs}
+
+
+def _undisturbed(times: list[float]) -> float:
+    """The tenth percentile. Other work on the machine only ever adds time."""
+    return sorted(times)[len(times) // 10]
 
 
 def _ask(process: subprocess.Popen[bytes], seconds: float) -> Any:

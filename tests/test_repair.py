@@ -1,0 +1,169 @@
+"""Wrong answers, crashes and hangs end in a right artifact and an account of what moved."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnx_inlay as inlay
+from onnx_inlay.targets.protocol import Group
+from tests.support import stock
+from tests.support.compiling import CHIP, Faulty, artifact_of, compiled, cpu_ops, fusions
+from tests.support.nets import Net, dense_model
+
+pytestmark = pytest.mark.plugin
+
+
+def around(folder, pattern, layers=3, **options):
+    """The pattern in the middle of innocent layers."""
+    net = Net()
+    x = net.input(**options)
+    for index in range(2 * layers):
+        x = net.dense(pattern(net, x) if index == layers else net.Relu(x) if index else x)
+    return net.save(folder, x), net.feed
+
+
+def test_hard_swish_is_wrong_on_the_stock_plugin_and_right_once_kept_apart(tmp_path):
+    model, feed = around(tmp_path, Net.hard_swish)
+    assert stock.snr(stock.on_cpu(model, feed), stock.with_plugin(model, feed)) < 10
+    plan = compiled(model, feed)
+    assert [len(repair.nodes) for repair in plan.repairs] == [2]
+    assert (len(plan.npu_partitions), cpu_ops(plan)) == (1, set())
+
+
+@pytest.mark.parametrize("multiplier", [0.9, 0.6, 0.52])
+def test_a_gelu_lookalike_loses_its_fusion_and_only_erf_moves(tmp_path, multiplier):
+    plan = compiled(*around(tmp_path, lambda net, x: net.gelu(x, multiplier)))
+    assert fusions(plan, "demoted") == {"GeluFusion": 1}
+    assert cpu_ops(plan) == {"Erf"}
+
+
+def test_a_true_gelu_beside_lookalikes_keeps_its_fusion(tmp_path):
+    net = Net()
+    x = net.input()
+    for multiplier in (0.9, 0.5, 0.6):
+        x = net.gelu(net.dense(x), multiplier)
+    plan = compiled(net.save(tmp_path, x), net.feed)
+    assert (fusions(plan, "built"), fusions(plan, "demoted")) == (
+        {"GeluFusion": 1},
+        {"GeluFusion": 2},
+    )
+
+
+def segfaulting_gemm(net, x):
+    return net.lpbq_gemm(x, bias=net.Sinh(net.input((64,), "bias", net.normal(64, scale=0.1))))
+
+
+def test_the_plugins_segfault_is_a_finding(tmp_path):
+    plan = compiled(*around(tmp_path, segfaulting_gemm, layers=1))
+    assert ["crashed" in repair.fault for repair in plan.repairs] == [True]
+    assert cpu_ops(plan) == {"Sinh", "Gemm"}
+
+
+def test_several_faults_in_one_model_are_all_cured(tmp_path):
+    net = Net()
+    x = net.gelu(net.dense(net.hard_swish(net.dense(net.input()))), 0.6)
+    plan = compiled(net.save(tmp_path, net.dense(segfaulting_gemm(net, x))), net.feed)
+    assert len(plan.repairs) == 3
+    assert cpu_ops(plan) == {"Erf", "Sinh", "Gemm"}
+
+
+@pytest.mark.parametrize("method", ["survey", "build", "run"])
+def test_a_crash_in_any_method_moves_only_the_guilty_node(tmp_path, method):
+    plan = compiled(*around(tmp_path, lambda n, x: n.Sin(x), 2), Faulty("Sin", method, "crash"))
+    assert cpu_ops(plan) == {"Sin"}
+    assert "crashed" in plan.repairs[0].fault
+
+
+def test_a_hang_is_cut_off_and_its_node_moved(tmp_path):
+    net = Net()
+    model = net.save(tmp_path, net.Sin(net.dense(net.input())))
+    plan = compiled(model, net.feed, Faulty("Sin", "build", "hang"), timeout=6)
+    assert cpu_ops(plan) == {"Sin"}
+    assert "no answer within 6 s" in plan.repairs[0].fault
+
+
+def test_thirty_copies_of_a_fault_cost_about_one_search(tmp_path):
+    builds = []
+    for copies in (1, 30):
+        net, log = Net(), tmp_path / f"builds{copies}"
+        x = net.input()
+        for index in range(30):
+            inner = net.dense(x)
+            x = net.Tanh(net.Add(x, net.hard_swish(inner) if index < copies else net.Relu(inner)))
+        plan = compiled(net.save(tmp_path, x), net.feed, Faulty(log=log), cache=False)
+        assert [repair.copies for repair in plan.repairs] == [copies]
+        builds.append(len(log.read_text().split()))
+    assert builds[1] <= builds[0] + 3
+
+
+def test_fp16_overflow_is_a_fault(tmp_path):
+    net = Net()
+    model = net.save(tmp_path, net.Log(net.Exp(net.Add(net.dense(net.input()), 14.0))))
+    plan = compiled(model, net.feed)
+    assert cpu_ops(plan) == {"Exp", "Log"}
+    assert "overflow fp16" in plan.repairs[0].fault
+
+
+def test_strict_fails_writes_nothing_and_saves_a_model_that_shows_the_fault(tmp_path):
+    model, _ = around(tmp_path, Net.hard_swish)
+    with pytest.raises(inlay.VerificationError, match="hardsigmoid"):
+        inlay.compile(model, artifact_of(model), CHIP, strict=True, save_failures=tmp_path / "bugs")
+    assert not any(artifact_of(model).parent.iterdir())
+    (minimal,) = (tmp_path / "bugs").glob("*.onnx")
+    assert [node.op_type for node in onnx.load(minimal).graph.node] == ["HardSigmoid", "Mul"]
+    feed = dict(np.load(minimal.with_suffix(".npz")))
+    assert stock.snr(stock.on_cpu(minimal, feed), stock.with_plugin(minimal, feed)) < 10
+
+
+def test_min_snr_is_met_even_if_everything_must_move(tmp_path):
+    plan = compiled(*dense_model(tmp_path), min_snr=110, least_snr=110)
+    assert not plan.npu_partitions
+
+
+def test_a_fault_that_only_the_second_feed_shows_is_found(tmp_path):
+    net = Net()
+    model = net.save(tmp_path, net.Exp(net.input()))
+    large = {"x": net.feed["x"] + 14}
+    assert not compiled(model, net.feed, inputs=net.feed).repairs
+    assert cpu_ops(compiled(model, large, inputs=[net.feed, large])) == {"Exp"}
+
+
+def test_without_verification_the_plan_says_so_and_a_wrong_answer_stays(tmp_path):
+    plan = compiled(*around(tmp_path, Net.hard_swish), verify=False, least_snr=-20)
+    assert (plan.verification.status, plan.repairs) == ("not verified", [])
+
+
+class CannotRun(inlay.Qnn):
+    def run(self, model, feeds):
+        raise RuntimeError("no device")
+
+
+def test_a_host_that_only_compiles_says_not_verified(tmp_path):
+    plan = compiled(*dense_model(tmp_path), CannotRun("SM8750"))
+    assert (plan.verification.status, plan.verification.host) == ("not verified", "compile-only")
+
+
+class Boastful(inlay.Qnn):
+    def survey(self, piece):
+        groups = super().survey(piece)
+        return [Group(tuple(node for group in groups for node in group.nodes), "Imagined")]
+
+
+def test_a_planned_fusion_that_the_trace_lacks_is_marked_dropped(tmp_path):
+    plan = compiled(*dense_model(tmp_path), Boastful("SM8750"))
+    assert [(f.kind, f.status, bool(f.reason)) for f in plan.fusions] == [
+        ("Imagined", "dropped", True)
+    ]
+
+
+class WrongWhenWhole(inlay.Qnn):
+    def run(self, model, feeds):
+        outputs = super().run(model, feeds)
+        is_artifact = model.name == "model.onnx"
+        return [{k: -v for k, v in out.items()} for out in outputs] if is_artifact else outputs
+
+
+def test_an_artifact_that_is_wrong_only_as_a_whole_is_not_published(tmp_path):
+    plan = compiled(*dense_model(tmp_path, layers=1), WrongWhenWhole("SM8750"))
+    assert not plan.npu_partitions
+    assert "spoils the model's answer" in plan.repairs[0].fault
