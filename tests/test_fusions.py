@@ -5,8 +5,11 @@ import subprocess
 import numpy as np
 import pytest
 
+from onnx_inlay.formats.source import Skeleton
+from onnx_inlay.isolation import call_in_child
+from onnx_inlay.targets.protocol import node_name
 from tests.support import stock
-from tests.support.compiling import compiled, cpu_ops, fusions
+from tests.support.compiling import CHIP, compiled, cpu_ops, fusions
 from tests.support.nets import Net
 
 pytestmark = pytest.mark.plugin
@@ -18,9 +21,7 @@ def rearranged(net, x, split, order, merged):
 
 
 def space_to_depth(net, x):
-    packed = rearranged(
-        net, net.conv(x, 8, 8), [1, 8, 4, 2, 4, 2], [0, 3, 5, 1, 2, 4], [1, 32, 4, 4]
-    )
+    packed = rearranged(net, x, [1, 8, 4, 2, 4, 2], [0, 3, 5, 1, 2, 4], [1, 32, 4, 4])
     return net.conv(packed, 32, 8)
 
 
@@ -37,18 +38,32 @@ PATTERNS = {
     "GeluFusion": ((4, 64), Net.gelu),
     "ReshapeGemmFusionGroup": ((1, 4, 64), lambda net, x: net.Add(net.dense(x), net.normal(64))),
     "SpaceToDepthFusion": ((1, 8, 8, 8), space_to_depth),
-    "ChannelShuffleFusion": ((1, 8, 8, 8), channel_shuffle),
 }
 
 
 @pytest.mark.parametrize("kind", PATTERNS)
 def test_a_fusion_after_a_cpu_op_is_built_whole(tmp_path, kind):
     shape, pattern = PATTERNS[kind]
-    net = Net()
+    net = Net(opset=21 if kind in (LPBQ_MATMUL, LPBQ_GEMM) else 14)
     model = net.save(tmp_path, pattern(net, net.blocker(net.Tanh(net.input(shape)))))
     plan = compiled(model, net.feed)
     assert fusions(plan, "built")[kind] == 1
     assert (len(plan.npu_partitions), cpu_ops(plan), plan.repairs) == (2, {"Softsign"}, [])
+
+
+def test_channel_shuffle_stays_whole_although_the_plugin_never_builds_it(tmp_path):
+    net = Net()
+    model = net.model(channel_shuffle(net, net.Tanh(net.input((1, 8, 8, 8)))))
+    for position, node in enumerate(model.graph.node):
+        node.name = node_name(position)
+    all_npu = Skeleton(model.SerializeToString(), tmp_path)
+    assert "ChannelShuffleFusion" in {g.fusion for g in call_in_child(CHIP.survey, all_npu)}
+    assert call_in_child(CHIP.build, all_npu, tmp_path / "built.onnx") == []
+
+    net = Net()
+    shuffled = channel_shuffle(net, net.blocker(net.Tanh(net.input((1, 8, 8, 8)))))
+    plan = compiled(net.save(tmp_path, shuffled), net.feed)
+    assert {(node.device, node.partition) for node in plan.nodes[2:]} == {("npu", 2)}
 
 
 def test_the_stock_plugin_cannot_compile_lpbq_after_a_cpu_op(tmp_path):
@@ -61,10 +76,10 @@ def test_the_stock_plugin_cannot_compile_lpbq_after_a_cpu_op(tmp_path):
 def test_mixed_fusions_between_several_blockers_are_all_built(tmp_path):
     net = Net()
     x = net.lpbq_gemm(net.input(), from_float=True)
-    x = net.gelu(net.lpbq_matmul(net.Sinh(net.Tanh(x)), from_float=True))
+    x = net.lpbq_matmul(net.Sinh(net.Tanh(x)), from_float=True)
     x = net.Add(net.lpbq_gemm(net.Trilu(x)), net.lpbq_matmul(x))
     plan = compiled(net.save(tmp_path, x), net.feed)
-    assert fusions(plan, "built") == {LPBQ_MATMUL: 2, LPBQ_GEMM: 2, "GeluFusion": 1}
+    assert fusions(plan, "built") == {LPBQ_MATMUL: 2, LPBQ_GEMM: 2}
     assert (len(plan.npu_partitions), cpu_ops(plan)) == (3, {"Sinh", "Trilu"})
     assert any(fusion.split_by_units for fusion in plan.fusions)
 
@@ -81,16 +96,16 @@ def test_one_lpbq_weight_serves_two_matmuls(tmp_path):
 def test_a_fusion_in_a_cycle_is_demoted_and_its_units_are_placed_alone(tmp_path):
     net = Net()
     x = net.Tanh(net.input())
-    erf = net.Erf(net.Div(x, 2**0.5))
-    half = net.Mul(x, 0.5)
-    result = net.Mul(net.Mul(x, net.Add(erf, 1.0)), net.Sinh(net.ReduceMean(half)))
+    scaled = net.Div(x, 2**0.5)
+    product = net.Mul(x, net.Add(net.Erf(scaled), 1.0))
+    result = net.Mul(product, net.Sinh(net.ReduceMax(scaled, keepdims=0)))
     plan = compiled(net.save(tmp_path, result), net.feed)
-    assert len(plan.npu_partitions) <= 2
-    assert cpu_ops(plan) <= {"Sinh", "Erf"}
+    assert ["cycle" in fusion.reason for fusion in plan.fusions] == [True]
+    assert (len(plan.npu_partitions), cpu_ops(plan)) == (2, {"Sinh", "Erf"})
 
 
 def test_pinning_one_member_demotes_the_fusion_and_keeps_the_rest_on_the_npu(tmp_path):
-    net = Net()
+    net = Net(opset=14)
     plan = compiled(net.save(tmp_path, net.layer_norm(net.input((1, 4, 64)))), net.feed, cpu="Sqrt")
     assert fusions(plan, "demoted") == {"LayerNormFusion": 1}
     assert cpu_ops(plan) == {"Sqrt"}

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
 
 import onnx_inlay as inlay
 from tests.support.compiling import CHIP, Faulty, artifact_of, compiled, cpu_ops
@@ -28,10 +27,8 @@ def test_max_partitions_keeps_those_with_the_most_compute(tmp_path):
 
 def test_max_partitions_refuses_to_strand_what_only_the_npu_can_run(tmp_path):
     net = Net()
-    x = net.input(value=np.arange(64, dtype=np.int64).reshape(1, 64))
-    x = net.Cast(net.Relu(x), to=TensorProto.FLOAT)  # the CPU has no int64 Relu before opset 14
-    x = net.PRelu(net.Cast(x, to=TensorProto.INT32), np.int32([2]))
-    model = net.save(tmp_path, x)
+    x = net.input(value=np.ones((4, 4), np.uint32))
+    model = net.save(tmp_path, net.ArgMax(x))  # the CPU has no kernel for this type
     with pytest.raises(inlay.CompileError, match="would strand"):
         inlay.plan(model, CHIP, max_partitions=0)
 

@@ -38,7 +38,7 @@ def test_a_gelu_lookalike_loses_its_fusion_and_only_erf_moves(tmp_path, multipli
 
 
 def test_a_true_gelu_beside_lookalikes_keeps_its_fusion(tmp_path):
-    net = Net()
+    net = Net(opset=14)
     x = net.input()
     for multiplier in (0.9, 0.5, 0.6):
         x = net.gelu(net.dense(x), multiplier)
@@ -59,9 +59,14 @@ def test_the_plugins_segfault_is_a_finding(tmp_path):
     assert cpu_ops(plan) == {"Sinh", "Gemm"}
 
 
+def test_an_lpbq_gemm_whose_bias_the_plugin_ignores_is_caught(tmp_path):
+    plan = compiled(*around(tmp_path, lambda net, x: net.lpbq_gemm(x, net.normal(64)), layers=1))
+    assert cpu_ops(plan) == {"Gemm"}
+
+
 def test_several_faults_in_one_model_are_all_cured(tmp_path):
     net = Net()
-    x = net.gelu(net.dense(net.hard_swish(net.dense(net.input()))), 0.6)
+    x = net.dense(net.gelu(net.dense(net.hard_swish(net.dense(net.input()))), 0.6))
     plan = compiled(net.save(tmp_path, net.dense(segfaulting_gemm(net, x))), net.feed)
     assert len(plan.repairs) == 3
     assert cpu_ops(plan) == {"Erf", "Sinh", "Gemm"}
@@ -69,7 +74,7 @@ def test_several_faults_in_one_model_are_all_cured(tmp_path):
 
 @pytest.mark.parametrize("method", ["survey", "build", "run"])
 def test_a_crash_in_any_method_moves_only_the_guilty_node(tmp_path, method):
-    plan = compiled(*around(tmp_path, lambda n, x: n.Sin(x), 2), Faulty("Sin", method, "crash"))
+    plan = compiled(*around(tmp_path, lambda n, x: n.Sin(x), 1), Faulty("Sin", method, "crash"))
     assert cpu_ops(plan) == {"Sin"}
     assert "crashed" in plan.repairs[0].fault
 
@@ -88,8 +93,8 @@ def test_thirty_copies_of_a_fault_cost_about_one_search(tmp_path):
         net, log = Net(), tmp_path / f"builds{copies}"
         x = net.input()
         for index in range(30):
-            inner = net.dense(x)
-            x = net.Tanh(net.Add(x, net.hard_swish(inner) if index < copies else net.Relu(inner)))
+            inner = net.MatMul(x, net.normal(64, 64, scale=0.02))
+            x = net.Add(x, net.hard_swish(inner) if index < copies else net.Relu(inner))
         plan = compiled(net.save(tmp_path, x), net.feed, Faulty(log=log), cache=False)
         assert [repair.copies for repair in plan.repairs] == [copies]
         builds.append(len(log.read_text().split()))

@@ -5,6 +5,7 @@ guard, and refuses to start from a daemonic worker.
 """
 
 import contextlib
+import errno
 import faulthandler
 import os
 import pickle
@@ -30,6 +31,7 @@ _BOOTSTRAP = (
 )
 # After a longer call, a new child costs little by comparison and gives its memory back.
 _LONGEST_CALL_BEFORE_REUSE = 2.0
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class ChildError(InlayError):
@@ -60,7 +62,7 @@ class Workers:
         self.close()
 
     def call(self, function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        """Return the function's result. Our own errors pass through; the rest are `ChildError`."""
+        """Any failure but our own errors and a full disk is a `ChildError`."""
         return self.call_within(self._timeout, partial(function, *args, **kwargs))
 
     def call_within(self, timeout: float | None, function: Callable[..., _T], *args: object) -> _T:
@@ -221,6 +223,8 @@ def _answer(request: bytes) -> tuple[bool, Any]:
     except InlayError as error:
         return False, error
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            return False, error
         return False, ChildError("error", " ".join(str(error).split()) or repr(error))
     finally:
         faulthandler.cancel_dump_traceback_later()

@@ -79,17 +79,17 @@ class Net:
 
     def lpbq_gemm(self, x, bias=None, **options):
         weight = self.lpbq_weight(transposed=True, **options)
-        bias = self.normal(64, scale=0.1) if bias is None else bias
+        bias = np.zeros(64, np.float32) if bias is None else bias
         return self.qdq(self.Gemm(self.qdq(x), weight, bias, transB=1))
 
-    def gelu(self, x, multiplier=0.5, operand=None):
+    def gelu(self, x, multiplier=0.5):
         cdf = self.Add(self.Erf(self.Div(x, 2**0.5)), 1.0)
-        return self.Mul(self.Mul(operand or x, cdf), multiplier)
+        return self.Mul(self.Mul(x, cdf), multiplier)
 
     def layer_norm(self, x, width=64):
-        axes = np.array([-1])
-        centred = self.Sub(x, self.ReduceMean(x, axes))
-        deviation = self.Sqrt(self.Add(self.ReduceMean(self.Pow(centred, 2.0), axes), 1e-5))
+        """For opsets before 17. In later ones ONNX Runtime makes it one op, as it does Gelu."""
+        centred = self.Sub(x, self.ReduceMean(x, axes=[-1]))
+        deviation = self.Sqrt(self.Add(self.ReduceMean(self.Pow(centred, 2.0), axes=[-1]), 1e-5))
         scaled = self.Mul(self.Div(centred, deviation), 1 + self.normal(width, scale=0.1))
         return self.Add(scaled, self.normal(width, scale=0.1))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnx_inlay.compiler.planning.cut import Cut
 from onnx_inlay.compiler.preparing.order import drop_unused
-from onnx_inlay.compiler.preparing.origins import unique_names
+from onnx_inlay.compiler.preparing.origins import name_uniquely
 from onnx_inlay.compiler.preparing.prepared import Prepared
 from onnx_inlay.compiler.record import Plan
 from onnx_inlay.compiler.workshop import Built, Workshop
@@ -42,8 +42,7 @@ def assemble(
             model.graph.node.append(graph.nodes[node])
             model.graph.node[-1].name = next(iter(prepared.origins.names([node])), "")
     _keep_outputs_alive(model.graph)
-    for proto, name in zip(model.graph.node, unique_names(model.graph.node), strict=True):
-        proto.name = name
+    name_uniquely(model.graph)
     drop_unused(model.graph)
     if built and all(opset.domain != _CONTEXT_DOMAIN for opset in model.opset_import):
         model.opset_import.add(domain=_CONTEXT_DOMAIN, version=1)

@@ -106,7 +106,7 @@ class Compilation:
             caveat = "every output is random, so only the partitions were compared"
         elif noise is not None:
             caveat = (
-                f"this model amplifies rounding: on the CPU alone, noise of an NPU's size gives "
+                f"rounding adds up in this model: on the CPU alone, fp16-sized noise gives "
                 f"{noise:.1f} dB. Judge the artifact by its task, or set --min-snr"
             )
         snr_db = worst and round(worst, 1)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_inlay.compiler.interface import Sizes, check_feed, inputs_of, settle
+from onnx_inlay.compiler.preparing.origins import name_uniquely
 from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.artifact import MANIFEST_KEY
@@ -55,6 +56,8 @@ def read_job(
     compiled = any(node.op_type == "EPContext" for node in model.graph.node)
     if compiled or MANIFEST_KEY in source.outline.metadata:
         raise ModelError(f"{source.name} is compiled already. Give the model it was made from.")
+    name_uniquely(model.graph)
+    skeleton = skeleton._replace(model=model.SerializeToString())
     expected = inputs_of(model.graph)
     given = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs or ())
     files = [Path(item) for item in given if not isinstance(item, Mapping)]

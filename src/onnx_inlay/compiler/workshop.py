@@ -28,7 +28,7 @@ Progress = Callable[[str, int, int], None]
 _BUILT = "piece.onnx"
 _PATIENCE = 600.0
 """The least time for work on the CPU, which a short limit for the target should not cut off."""
-_NEARLY_FULL = 16 << 20
+_NEARLY_FULL = 1 << 20
 
 
 class Built(NamedTuple):
@@ -133,11 +133,11 @@ class Workshop:
                     return found
                 (folder := scratch / "entry").mkdir()
                 try:
-                    return store.publish(name, folder, label, make(folder))
-                except ChildError:  # a full disk must not be blamed on a node
+                    data = make(folder)
+                finally:  # native code may blame a node for a full disk, or write half a file
                     if shutil.disk_usage(folder).free < _NEARLY_FULL:
-                        raise OSError("the disk is full") from None
-                    raise
+                        raise OSError("the disk is full")
+                return store.publish(name, folder, label, data)
         except OSError as error:
             raise OutputError(
                 f"cannot write to the cache in {store.root}: {error.strerror or error}. "

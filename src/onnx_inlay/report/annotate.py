@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from onnx_inlay.compiler.preparing.origins import unique_names
+from onnx_inlay.compiler.preparing.origins import name_uniquely
 from onnx_inlay.compiler.record import Plan
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.artifact import MANIFEST_KEY
@@ -33,10 +33,10 @@ def annotate(source: Source, plan: Plan, output: Path) -> None:
             }
     with staged_model(output) as path:
         model = schema.parse(write_weights(source, path.parent, path.stem)[0])
-        for node, name in zip(model.graph.node, unique_names(model.graph.node), strict=True):
-            if known := {key: fact for key, fact in facts.get(name, {}).items() if fact}:
+        name_uniquely(model.graph)
+        for node in model.graph.node:
+            if known := {key: fact for key, fact in facts.get(node.name, {}).items() if fact}:
                 where = f"{known['device'].upper()}, partition {known['partition']}"
-                node.name = name
                 node.doc_string = "\n".join(
                     filter(None, [where, *[*known.values()][2:], node.doc_string])
                 )

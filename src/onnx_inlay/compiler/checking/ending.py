@@ -15,7 +15,7 @@ from onnx_inlay.isolation import ChildError
 from onnx_inlay.targets.protocol import Feed
 
 _FAITHFUL = Standard(enough=CLOSE, floor=BROKEN + 1)
-_EXPLAINED = Standard(enough=CLOSE, floor=BROKEN + 1, margin=12)
+_EXPLAINED = Standard(enough=20, floor=BROKEN + 1, margin=12)
 
 
 class Ending(NamedTuple):
@@ -51,7 +51,7 @@ def end_to_end(
     found = reference.agreement(outputs)
     standard = _EXPLAINED if min_snr is None else Standard(min_snr, min_snr)
     worst = min(found.values(), default=None)
-    if worst is None or worst >= standard.enough:
+    if worst is None or worst >= (CLOSE if min_snr is None else min_snr):
         return Ending(worst)
     on_npu = set(chain(*(piece.nodes for piece in pieces)))
     noise = reference.rounding_alone(on_npu.union(*map(graph.successors, on_npu)))

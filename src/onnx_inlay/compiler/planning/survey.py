@@ -101,7 +101,8 @@ class Surveyor:
                 self._blame(placement, parts, error)
         for group in groups:
             self._record(placement, group)
-        for group in groups:
+        constants = (g for g in groups if g.refusal and not self.graph.only_live(g.nodes))
+        for group in [g for g in constants if self.graph.owner[g.nodes[0]] in placement.accepted]:
             self._record_constants(placement, group)
         for node in chain(*parts):
             if node not in placement.accepted:
@@ -117,10 +118,8 @@ class Surveyor:
 
     def _record_constants(self, placement: Placement, group: Group) -> None:
         graph = self.graph
-        if group.refusal is None or graph.only_live(group.nodes):
-            return
+        self.refused_constants.update(name for n in group.nodes for name in graph.writes[n])
         if (owner := graph.owner[group.nodes[0]]) in placement.accepted:
-            self.refused_constants.update(name for n in group.nodes for name in graph.writes[n])
             reason = Reason(
                 f"the plugin refuses the {graph.nodes[group.nodes[0]].op_type} that computes its "
                 f"weight: {group.refusal}",

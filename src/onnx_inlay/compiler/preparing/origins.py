@@ -39,6 +39,13 @@ def unique_names(nodes: Sequence[NodeProto]) -> list[str]:
     return list(names)
 
 
+def name_uniquely(graph: GraphProto) -> None:
+    """ONNX Runtime refuses a graph in which two nodes share a name."""
+    for body in schema.all_graphs(graph):
+        for node, name in zip(body.node, unique_names(body.node), strict=True):
+            node.name = name
+
+
 class Origins:
     def __init__(self, source: GraphProto, graph: Graph) -> None:
         self._graph = graph

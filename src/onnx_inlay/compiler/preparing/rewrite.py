@@ -7,7 +7,7 @@ from typing import Any
 from onnx_inlay.compiler.interface import Sizes, show_shape
 from onnx_inlay.compiler.preparing import constants, order, shapes
 from onnx_inlay.compiler.preparing.optimise import optimised
-from onnx_inlay.compiler.preparing.origins import internal_name
+from onnx_inlay.compiler.preparing.origins import internal_name, name_uniquely
 from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import byte_size
@@ -31,10 +31,12 @@ def write_prepared(
     else:
         skeleton = Skeleton(write_weights(source, folder, "model")[0], folder)
     model = schema.parse(skeleton.model, source.name)
+    name_uniquely(model.graph)
+    as_given = model.SerializeToString()
     notes = _freeze_weights(model)
     _fix_sizes(model.graph, sizes)
     if refusal := _refusal(model, skeleton.folder):
-        if _refusal(schema.parse(skeleton.model), skeleton.folder):
+        if _refusal(schema.parse(as_given), skeleton.folder):
             raise ModelError(explain_refusal(source.name, refusal))
         given = ", ".join(f"{name!r} {show_shape(shape)}" for name, shape in sizes.shapes.items())
         raise InputError(f"{source.name} cannot take {given}: {refusal}. Give other dimensions.")

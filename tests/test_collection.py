@@ -1,0 +1,71 @@
+"""Third-party models, where a collection of them is at hand. Stock's outputs are the right ones."""
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_equal
+
+import onnx_inlay as inlay
+from onnx_inlay.compiler.samples import candidate_feeds
+from onnx_inlay.formats.source import Source
+from onnx_inlay.tools.convert import convert
+from tests.support import stock
+from tests.support.compiling import compiled, cpu_ops, fusions
+from tests.support.outside import corpus
+
+GELU = {"Div", "Erf", "Add", "Mul"}
+# The most NPU partitions, and what may stay on the CPU.
+ALLOWED = {
+    "lpbq_after_attention": (2, {"GroupQueryAttention"}),
+    "smollm2_two_layers": (3, {"Trilu"}),
+    "gelu_cycle": (2, {"Sinh", "Erf"}),
+    "lpbq_shared_weight": (1, set()),
+    "lpbq_gemm_computed_bias": (2, {"Sinh", "Gemm"}),
+    "hard_swish": (2, {"HardSigmoid", "Mul"}),
+    "gelu_lookalike": (2, GELU),
+    "gelu_computed_multiplier": (2, {"Sinh", *GELU}),
+}
+
+
+@pytest.mark.plugin
+@pytest.mark.parametrize("model", corpus("qnn/*.onnx"))
+def test_a_model_that_the_stock_plugin_fails_on_compiles_right(tmp_path, model):
+    feed, is_llm = dict(np.load(model.with_suffix(".npz"))), model.stem == "smollm2_two_layers"
+    plan = compiled(model, feed, artifact=tmp_path / "out.onnx", least_snr=45 if is_llm else 35)
+    partitions, on_cpu = ALLOWED.get(model.stem, (2, {"Sinh"}))
+    assert 1 <= len(plan.npu_partitions) <= partitions
+    assert cpu_ops(plan) <= on_cpu
+    assert not is_llm or fusions(plan, "built").total() == 14
+
+
+def stock_result(model, reference):
+    """A feed that stock accepts and its outputs, or no feed."""
+    for _, feed in candidate_feeds(
+        onnx.load_from_string(Source.from_file(model).skeleton().model), {}
+    ):
+        try:
+            return [(feed, reference.run(None, feed))]
+        except Exception:
+            continue
+    return []
+
+
+@pytest.mark.parametrize("model", corpus("public/**/*.onnx", "public/**/*.ort"))
+def test_a_model_loads_and_converts_as_stock_runs_it(tmp_path, model):
+    try:
+        reference = stock.session(model)
+    except Exception:
+        with pytest.raises(inlay.ModelError, match=model.name):
+            inlay.InferenceSession(model)
+        return
+    results = stock_result(model, reference)
+    ways = [(model, True), (model, True), (model, False), (model.read_bytes(), False)]
+    for given, cache in ways:
+        session = inlay.InferenceSession(given, cache=cache, base_dir=model.parent)
+        assert stock.signature(session) == stock.signature(reference)
+        for feed, expected in results:
+            assert_equal(session.run(None, feed), expected)
+    if model.suffix == ".ort":
+        convert(model, converted := tmp_path / "converted.onnx")
+        for feed, expected in results:
+            assert_equal(stock.on_cpu(converted, feed, level=0), expected)
