@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from numpy.testing import assert_equal
 from onnxruntime import quantization
@@ -58,8 +59,12 @@ def test_a_qdq_model_with_16_bit_activations_raises_no_alarm(tmp_path):
             tensor.raw_data = np.float32(-100).tobytes()
     model.ir_version = 10
     onnx.save(model, source := tmp_path / "float.onnx")
+    options = ort.SessionOptions()  # the quantiser's usual first step, which makes Gelu one op
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    ort.InferenceSession(source, options)
     quantization.quantize_static(
-        source,
+        options.optimized_model_filepath,
         qdq := tmp_path / "qdq.onnx",
         Calibration(),
         activation_type=quantization.QuantType.QUInt16,

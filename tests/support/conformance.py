@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 from onnx.backend.test.runner import Runner
 
 import onnx_inlay as inlay
@@ -60,6 +61,7 @@ def _plain(value):
 
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    ort.set_default_logger_severity(4)
     counts = Counter(cases=len(cases()))
     for each in cases():
         with tempfile.TemporaryDirectory() as name:

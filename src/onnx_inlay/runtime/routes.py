@@ -49,8 +49,8 @@ def from_files(source: Source) -> Route:
         else:
             _add(copies, "in a buffer that ONNX Runtime cannot borrow from here", weight.size)
     layout = Layout(ranges, 0, copies, outline.nodes)
-    folder = {WEIGHTS_FOLDER: str(skeleton.folder)}
-    return Route(skeleton.model, folder, layout, outline.optimisation_level)
+    changes = {WEIGHTS_FOLDER: str(skeleton.folder), **_as_saved(source)}
+    return Route(skeleton.model, changes, layout, outline.optimisation_level)
 
 
 def from_buffer(source: Source, *, borrow: bool) -> Route:
@@ -82,8 +82,14 @@ def from_buffer(source: Source, *, borrow: bool) -> Route:
 
     model = outline.render(place)
     layout = Layout({}, sum(borrowed), copies, outline.nodes)
-    changes = {entries.BORROW_BUFFERS: str(int(borrow))}
+    changes = {entries.BORROW_BUFFERS: str(int(borrow)), **_as_saved(source)}
     return Route(model, changes, layout, outline.optimisation_level, source.data)
+
+
+def _as_saved(source: Source) -> dict[str, str]:
+    """Stock refuses a `.ort` with an op that has no kernel, where it would expand it in ONNX."""
+    is_ort = source.outline.optimisation_level is not None
+    return {"session.function_expansion_node_limit": "1"} if is_ort else {}
 
 
 def _add(copies: dict[str, int], reason: str, size: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnx_inlay.compiler.checking.scores import is_quantised
+from onnx_inlay.compiler.costs import macs
 from onnx_inlay.compiler.graph import Graph
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS, FLOAT, FLOAT16
@@ -62,12 +63,26 @@ def _disturb(graph: Graph, model: GraphProto, name: str, real: str, made_here: b
         fractional = add("Ceil", [add("Sub", [x, add("Floor", [x])])])
         noise = add("RandomNormalLike", [x], scale=_FP16_ROUNDING, seed=seed)
         result = add("Add", [x, add("Mul", [x, add("Mul", [noise, fractional])])])
-    elif made_here and dtype.kind in "iu" and dtype.itemsize <= 2 and is_quantised(graph, real):
-        x = add("Cast", [name], to=FLOAT)
-        step = add("Floor", [add("RandomUniformLike", [x], low=-0.25, high=1.25, seed=seed)])
+    elif dtype.kind in "iu" and dtype.itemsize <= 2 and is_quantised(graph, real):
+        narrowed = dtype.itemsize == 2 and _acts_as_a_weight(graph, real)
+        if not made_here and not narrowed:
+            return name
+        x, reach = add("Cast", [name], to=FLOAT), 128 if narrowed else 0.75
+        noise = add("RandomUniformLike", [x], low=0.5 - reach, high=0.5 + reach, seed=seed)
+        step = add("Floor", [noise])
         limits = np.iinfo(dtype)
         result = add("Max", [add("Add", [x, step]), number(limits.min)])
         result = add("Min", [result, number(limits.max)])
     else:
         return name
     return add("Cast", [result], to=value.element)
+
+
+def _acts_as_a_weight(graph: Graph, name: str) -> bool:
+    """An NPU multiplies 16 bits by 8, so it narrows an activation that is in the weight's place."""
+    for dq in graph.consumers.get(name, ()):
+        for node in graph.successors(dq) if graph.is_qdq(dq) else ():
+            accumulates = macs(graph, node) > graph.values[graph.writes[node][0]].elements
+            if accumulates and graph.writes[dq][0] in graph.nodes[node].input[1:]:
+                return True
+    return False

@@ -19,6 +19,10 @@ from onnx_inlay.isolation import ChildError
 from onnx_inlay.targets.protocol import Group
 
 
+_WORTH_BAKING = 1 << 18
+"""Bytes. A larger quantised weight is not stored in float just for a second chance."""
+
+
 class Surveyor:
     def __init__(self, graph: Graph, shop: Workshop) -> None:
         self.graph, self._shop = graph, shop
@@ -36,7 +40,9 @@ class Surveyor:
     def _try_in_float(self, placement: Placement, units: Sequence[list[int]]) -> None:
         """A refused unit may still run as a float op, with its Q and DQ nodes apart from it."""
         graph, trial = self.graph, Placement()
-        Surveyor(graph, self._shop)._ask(trial, [[node] for unit in units for node in unit])
+        (alone := Surveyor(graph, self._shop))._ask(trial, [[n] for unit in units for n in unit])
+        small = (n for n in alone.refused_constants if graph.values[n].size <= _WORTH_BAKING)
+        self.refused_constants.update(small)
         for unit in (unit for unit in units if trial.still_accepted(unit) == unit):
             centre = graph.centre(unit)
             placement.in_float[centre] = placement.on_cpu[centre].cause

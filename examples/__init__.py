@@ -1,0 +1,1 @@
+"""Programs that use onnx-inlay on real models."""
