@@ -1,6 +1,6 @@
 """Compile all 30 layers of SmolLM2-135M for the NPU, and compare its next tokens with the CPU's.
 
-pip install ".[qnn]" huggingface-hub safetensors tokenizers
+pip install ".[qnn]" huggingface-hub safetensors "tokenizers>=1"
 python -m examples.smollm2 out/smollm2
 """
 

@@ -19,11 +19,11 @@ INT4 = helper.tensor_dtype_to_np_dtype(TensorProto.INT4)
 
 
 def tokenizer():
-    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
 
 
 def feed_for(prompt):
-    ids = tokenizer().encode(prompt).ids[-TOKENS:]
+    ids = list(tokenizer().encode(prompt).ids)[-TOKENS:]
     padded = np.array([ids + ids[-1:] * (TOKENS - len(ids))], np.int32)
     return {"input_ids": padded, "last_position": np.array([len(ids) - 1], np.int32)}
 

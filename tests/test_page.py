@@ -12,6 +12,7 @@ from tests.support.nets import Net, split_model
 from tests.support.outside import unavailable
 
 pytestmark = pytest.mark.plugin
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 HOSTILE = "<script>document.title = 'run'</script><img src=x>"
 
 
@@ -21,7 +22,10 @@ def tab():
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or unavailable("Chromium is not installed")
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as browser:
+    with (
+        sync_playwright() as driver,
+        driver.chromium.launch(executable_path=chromium, args=OFFLINE) as browser,
+    ):
         opened, errors, requests = browser.new_page(), [], []
         opened.on("console", lambda message: errors.append(message.text))
         opened.on("pageerror", errors.append)

@@ -33,6 +33,7 @@ UNCACHEABLE = """
     session.debug_layout_transformation session.gqa_value_layout session.layer_assignment_settings
     session.name_based_layer_assignment session.node_partition_config_file
     session.resource_cuda_partitioning_settings session.moe.offload.mode
+    session.enable_moe_expert_counting session.enable_moe_expert_statistics
 """.split()  # noqa: SIM905
 """These act on the graph as the user wrote it, so the model is loaded in place instead."""
 

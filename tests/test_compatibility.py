@@ -1,0 +1,107 @@
+"""The public surface. A later release may add to what is pinned here, and change none of it."""
+
+import dataclasses
+import inspect
+import json
+import re
+from pathlib import Path
+
+import onnx
+import pytest
+import xxhash
+from numpy.testing import assert_equal
+
+import onnx_inlay as inlay
+from onnx_inlay.report import text
+from tests.support import stock
+from tests.support.compiling import command
+from tests.support.nets import dense_model
+
+PLANNING = "dims=None, shapes=None, inputs=None, cpu=(), max_partitions=None, keep_idle=False"
+SIGNATURES = {
+    "InferenceSession": "(path_or_bytes, sess_options=None, providers=None, provider_options=None, "
+    "*, cache=True, prepack=True, base_dir=None, **kwargs)",
+    "Qnn": "(soc)",
+    "partition": "(supported, tensors, groups=())",
+    "plan": f"(model, target, *, {PLANNING}, timeout=600, cache=True, progress=None)",
+    "compile": f"(model, output, target, *, {PLANNING}, verify=True, min_snr=None, strict=False, "
+    "save_failures=None, timeout=600, jobs=None, cache=True, progress=None)",
+}
+RESULTS = {
+    "Partitioning": "partitions demoted",
+    "MemoryReport": "mapped_bytes borrowed_bytes copied_bytes copies private_bytes cache cache_reason",
+    "Plan": "format model target dims partitions nodes fusions blockers repairs verification notes",
+}
+ERRORS = {
+    "InlayError": [Exception],
+    "ModelError": [inlay.InlayError],
+    "ArtifactError": [inlay.ModelError],
+    "GraphError": [inlay.InlayError, ValueError],
+    "InputError": [inlay.InlayError, ValueError],
+    "OutputError": [inlay.InlayError],
+    "TargetError": [inlay.InlayError],
+    "CompileError": [inlay.InlayError],
+    "VerificationError": [inlay.CompileError],
+}
+PLANNING_FLAGS = "soc dim shape inputs cpu max-partitions keep-idle timeout json"
+FLAGS = {
+    "compile": f"output {PLANNING_FLAGS} no-verify min-snr strict save-failures jobs",
+    "explain": f"{PLANNING_FLAGS} node html annotate",
+    "run": "inputs output",
+    "bench": "inputs workers json",
+    "convert": "output",
+    "doctor": "soc",
+}
+PLAN_FORMAT_1 = Path(__file__).with_name("plan_format_1.json").read_text()
+
+
+def test_the_public_names():
+    assert set(inlay.__all__) == {*SIGNATURES, *RESULTS, *ERRORS, "__version__"}
+    for name, parents in ERRORS.items():
+        assert list(getattr(inlay, name).__bases__) == parents
+    for name, fields in RESULTS.items():
+        assert [field.name for field in dataclasses.fields(getattr(inlay, name))] == fields.split()
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_signature(name):
+    parameters = inspect.signature(getattr(inlay, name)).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    assert str(bare) == SIGNATURES[name]
+
+
+@pytest.mark.parametrize("name", FLAGS)
+def test_a_commands_flags(name):
+    listed = re.findall(r"^  (?:-\w, )?--([\w-]+)", command(name, "--help").stdout, re.MULTILINE)
+    assert set(listed) == {*FLAGS[name].split(), "help"}
+
+
+def test_a_plan_in_format_1_opens_whole_with_the_same_keys():
+    plan = inlay.Plan.from_json(PLAN_FORMAT_1)
+    assert plan.to_dict() == json.loads(PLAN_FORMAT_1)
+    assert all([plan.fusions, plan.blockers, plan.repairs, plan.verification])
+    assert "in 2 partitions" in text.overview(plan)
+
+
+def test_a_newer_plan_is_refused():
+    with pytest.raises(inlay.ArtifactError, match="format 2"):
+        inlay.Plan.from_json(json.dumps({**json.loads(PLAN_FORMAT_1), "format": 2}))
+
+
+def test_an_artifact_in_format_1_opens(tmp_path):
+    """Written here from docs/formats.md, and not by the code under test."""
+    side = "model.0123456789abcdef.weights"
+    model, feed = dense_model(tmp_path, save_as_external_data=True, location=side)
+    data = (tmp_path / side).read_bytes()
+    record = {
+        "format": 1,
+        "target": {"name": "qnn", "soc": "SM8750", "sdk_version": "2.51.0"},
+        "files": {side: {"size": len(data), "xxh3": xxhash.xxh3_128_hexdigest(data)}},
+        "contexts": 0,
+    }
+    proto = onnx.load(model, load_external_data=False)
+    metadata = {"onnx_inlay.artifact": json.dumps(record), "onnx_inlay.plan": PLAN_FORMAT_1}
+    onnx.helper.set_model_props(proto, metadata)
+    model.write_bytes(proto.SerializeToString())
+    assert_equal(inlay.InferenceSession(model).run(None, feed), stock.on_cpu(model, feed))
+    assert json.loads(command("explain", model, "--json").stdout) == json.loads(PLAN_FORMAT_1)
