@@ -26,7 +26,8 @@ options.add_free_dimension_override_by_name("sequence_length", 32)
 options.add_session_config_entry("ep.context_enable", "1")
 options.add_session_config_entry("ep.context_file_path", sys.argv[2])
 devices = [device for device in ort.get_ep_devices() if device.ep_name == "QNNExecutionProvider"]
-options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "69"})
+settings = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "69"}
+options.add_provider_for_devices(devices, settings)
 ort.InferenceSession(sys.argv[1], options)
 """
 

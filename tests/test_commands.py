@@ -120,7 +120,8 @@ def test_a_wrong_feed_shows_what_the_model_expects(tmp_path, feed, fault):
 
 def test_convert_turns_an_ort_with_subgraphs_into_an_onnx_with_aligned_weights(tmp_path):
     model, feed = branching_model(tmp_path)
-    assert not command("convert", stock.as_ort(model), "-o", out := tmp_path / "a/b.onnx").stderr
+    out = tmp_path / "a/b.onnx"
+    assert not command("convert", stock.as_ort(model), "-o", out).stderr
     assert_equal(stock.on_cpu(out, feed), stock.on_cpu(model, feed))
     tensors = onnx.load(out, load_external_data=False).graph.initializer
     offsets = [int(e.value) for t in tensors for e in t.external_data if e.key == "offset"]

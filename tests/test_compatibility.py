@@ -29,7 +29,8 @@ SIGNATURES = {
 }
 RESULTS = {
     "Partitioning": "partitions demoted",
-    "MemoryReport": "mapped_bytes borrowed_bytes copied_bytes copies private_bytes cache cache_reason",
+    "MemoryReport": "mapped_bytes borrowed_bytes copied_bytes copies private_bytes "
+    "cache cache_reason",
     "Plan": "format model target dims partitions nodes fusions blockers repairs verification notes",
 }
 ERRORS = {

@@ -145,7 +145,8 @@ def test_an_unusable_cache_is_skipped_with_a_reason(tmp_path, monkeypatch):
 def test_the_cache_is_private_and_one_that_others_can_write_is_not_trusted(tmp_path):
     model, feed = dense_model(tmp_path)
     loaded(model, feed)
-    assert (root := store.Store().root).stat().st_mode & 0o777 == 0o700
+    root = store.Store().root
+    assert root.stat().st_mode & 0o777 == 0o700
     root.chmod(0o777)
     assert loaded(model, feed) == "unused"
 

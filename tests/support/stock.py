@@ -16,7 +16,8 @@ import onnxruntime as ort, onnxruntime_qnn as qnn
 ort.register_execution_provider_library("QNNExecutionProvider", qnn.get_library_path())
 options = ort.SessionOptions()
 devices = [d for d in ort.get_ep_devices() if d.ep_name == "QNNExecutionProvider"]
-options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "69"})
+settings = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "69"}
+options.add_provider_for_devices(devices, settings)
 session = ort.InferenceSession(sys.argv[1], options, enable_fallback=False)
 outputs = session.run(None, pickle.load(sys.stdin.buffer))
 assert "onnx_inlay" not in sys.modules

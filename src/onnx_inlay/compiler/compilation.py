@@ -12,6 +12,7 @@ from onnx_inlay.compiler.checking.evidence import save_failure
 from onnx_inlay.compiler.checking.examiner import Examiner, Fault
 from onnx_inlay.compiler.checking.reference import Reference
 from onnx_inlay.compiler.checking.repair import Repairer
+from onnx_inlay.compiler.checking.scores import EXACT, show
 from onnx_inlay.compiler.job import Job, Policy
 from onnx_inlay.compiler.pieces import Piece, cut_out
 from onnx_inlay.compiler.planning import reasons
@@ -105,10 +106,8 @@ class Compilation:
         if worst is None:
             caveat = "every output is random, so only the partitions were compared"
         elif noise is not None:
-            caveat = (
-                f"rounding adds up in this model: on the CPU alone, fp16-sized noise gives "
-                f"{noise:.1f} dB. Judge the artifact by its task, or set --min-snr"
-            )
+            twin = f": on the CPU alone, fp16-sized noise gives {show(noise)}" * (noise < EXACT)
+            caveat = f"rounding adds up in this model{twin}. Judge it by its task, or set --min-snr"
         snr_db = worst and round(worst, 1)
         verification = Verification("verified", caveat, checks.host, answers.label, snr_db)
         return verification, [fault] if fault else []

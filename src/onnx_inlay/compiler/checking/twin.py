@@ -4,7 +4,7 @@ Some graphs amplify rounding, so no fixed threshold tells noise from a wrong ker
 twin strays on the CPU shows how far a right NPU may.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,11 @@ from onnx_inlay.compiler.costs import macs
 from onnx_inlay.compiler.graph import Graph
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS, FLOAT, FLOAT16
-from onnx_inlay.formats.schema import AttributeProto, GraphProto
+from onnx_inlay.formats.schema import GraphProto
 from onnx_inlay.formats.source import Skeleton
 
-_FP16_ROUNDING = 2.0**-11
+_FP16_ROUNDING = 2.0**-10
+_SCRAMBLE = 20011.0
 _LARGEST_SETTING = 4
 """Tensors this small are often scales or limits, where noise would change a shape."""
 
@@ -40,12 +41,10 @@ def twin(
 
 
 def _disturb(graph: Graph, model: GraphProto, name: str, real: str, made_here: bool) -> str:
-    def add(op_type: str, inputs: Sequence[str], to: int = 0, **floats: float) -> str:
+    def op(op_type: str, *operands: str | float, **attributes: int) -> str:
+        inputs = [item if isinstance(item, str) else number(item) for item in operands]
         output = f"inlay_noise_{len(model.node)}"
-        node = schema.make_node(op_type, inputs, [output], **({"to": to} if to else {}))
-        for key, value in floats.items():
-            node.attribute.add(name=key, f=value, type=AttributeProto.FLOAT)
-        model.node.append(node)
+        model.node.append(schema.make_node(op_type, inputs, [output], **attributes))
         return output
 
     def number(value: float) -> str:
@@ -53,29 +52,33 @@ def _disturb(graph: Graph, model: GraphProto, name: str, real: str, made_here: b
         model.initializer.add(name=constant, data_type=FLOAT, float_data=[value])
         return constant
 
-    value, seed = graph.values[real], len(model.node)
+    def fraction(x: str) -> str:
+        return op("Sub", x, op("Floor", x))
+
+    def noise(x: str, reach: float) -> str:
+        """Uniform, and hashed from the values: the CPU lacks random ops in some opsets."""
+        hashed = fraction(op("Mul", op("Log", op("Add", op("Abs", x), 1e-30)), _SCRAMBLE))
+        return op("Mul", op("Sub", hashed, 0.5), 2 * reach)
+
+    value = graph.values[real]
     if graph.is_constant(real) or not value.element or value.elements <= _LARGEST_SETTING:
         return name
     dtype: np.dtype[Any] = np.dtype(ELEMENTS[value.element].numpy or "object")
     if value.element in (FLOAT, FLOAT16):
-        x = add("Cast", [name], to=FLOAT)
+        x = op("Cast", name, to=FLOAT)
         # Whole numbers, such as a mask's ones, survive rounding unchanged.
-        fractional = add("Ceil", [add("Sub", [x, add("Floor", [x])])])
-        noise = add("RandomNormalLike", [x], scale=_FP16_ROUNDING, seed=seed)
-        result = add("Add", [x, add("Mul", [x, add("Mul", [noise, fractional])])])
+        error = op("Mul", noise(x, _FP16_ROUNDING), op("Ceil", fraction(x)))
+        result = op("Add", x, op("Mul", x, error))
     elif dtype.kind in "iu" and dtype.itemsize <= 2 and is_quantised(graph, real):
         narrowed = dtype.itemsize == 2 and _acts_as_a_weight(graph, real)
         if not made_here and not narrowed:
             return name
-        x, reach = add("Cast", [name], to=FLOAT), 128 if narrowed else 0.75
-        noise = add("RandomUniformLike", [x], low=0.5 - reach, high=0.5 + reach, seed=seed)
-        step = add("Floor", [noise])
-        limits = np.iinfo(dtype)
-        result = add("Max", [add("Add", [x, step]), number(limits.min)])
-        result = add("Min", [result, number(limits.max)])
+        x, limits = op("Cast", name, to=FLOAT), np.iinfo(dtype)
+        steps = op("Floor", op("Add", noise(x, 128 if narrowed else 0.75), 0.5))
+        result = op("Min", op("Max", op("Add", x, steps), limits.min), limits.max)
     else:
         return name
-    return add("Cast", [result], to=value.element)
+    return op("Cast", result, to=value.element)
 
 
 def _acts_as_a_weight(graph: Graph, name: str) -> bool:

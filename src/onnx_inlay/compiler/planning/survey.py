@@ -18,7 +18,6 @@ from onnx_inlay.formats.sessions import plain_message
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.targets.protocol import Group
 
-
 _WORTH_BAKING = 1 << 18
 """Bytes. A larger quantised weight is not stored in float just for a second chance."""
 
