@@ -11,6 +11,9 @@ from tests.support.nets import Net
 
 pytestmark = pytest.mark.plugin
 
+COUNT = int(os.environ.get("INLAY_RANDOM_GRAPHS", 8))
+ONCE_FAILED = [33]  # the search tries a part of which the plugin takes nothing
+
 # Each keeps the shape [4, 64], and keeps values small enough for 16 bits.
 STEPS = [
     lambda net, x, y: net.dense(x),
@@ -44,7 +47,7 @@ QDQ_STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("INLAY_RANDOM_GRAPHS", 8))))
+@pytest.mark.parametrize("seed", sorted({*range(COUNT), *ONCE_FAILED}))
 def test_a_random_graph_compiles_to_what_the_cpu_computes(tmp_path, seed):
     rng, quantised = random.Random(seed), seed % 2
     net = Net(seed, opset=21 if quantised else 14)

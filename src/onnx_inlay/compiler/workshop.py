@@ -103,6 +103,8 @@ class Workshop:
             self._failed_builds[name] = error
             raise
         model = entry.folder / _BUILT
+        if not model.exists():  # ONNX Runtime writes nothing where a provider takes nothing
+            return Built(model, [], piece.nodes, [])
         built = schema.parse(model.read_bytes()).graph.node
         left = [(node_position(n.name), n.op_type) for n in built if n.op_type != "EPContext"]
         declined = [piece.nodes[position] for position, _ in left if position is not None]

@@ -33,7 +33,7 @@ _GROUPS_IN_A_WINDOW = 8
 
 
 class Symptom(NamedTuple):
-    kind: Literal["building", "running", "values"]
+    kind: Literal["offering", "building", "running", "values"]
     detail: str
 
 
@@ -52,7 +52,7 @@ class Fault(NamedTuple):
 class TrialError(Exception):
     """A piece gave no values to judge."""
 
-    def __init__(self, kind: Literal["building", "running"], cause: object) -> None:
+    def __init__(self, kind: Literal["offering", "building", "running"], cause: object) -> None:
         self.symptom = Symptom(kind, f"{kind} it failed: {plain_message(cause)}")
 
 
@@ -89,6 +89,8 @@ class Examiner:
             built = self._shop.build(piece)
         except ChildError as error:
             raise TrialError("building", error) from None
+        if len(built.declined) == len(piece.nodes):
+            raise TrialError("offering", "the plugin takes none of it")
         if whole and built.added and not built.declined:
             raise TrialError("building", f"the plugin refuses a {built.added[0]} that it needs")
         if self.reference is None:
