@@ -90,10 +90,11 @@ def test_each_command_exits_1_on_a_missing_file_or_a_folder(tmp_path, name):
 
 @pytest.mark.parametrize("arguments", [["convert"], ["run"], ["compile", "--soc", "69"]])
 def test_the_input_is_never_overwritten(tmp_path, arguments):
-    model, _ = dense_model(tmp_path)
-    before = model.read_bytes()
-    assert "also an input" in command(*arguments, model, "-o", model, status=1).stderr
-    assert model.read_bytes() == before
+    model, _ = dense_model(tmp_path, save_as_external_data=True, location="weights")
+    for file in (model, tmp_path / "weights"):
+        before = file.read_bytes()
+        assert "also an input" in command(*arguments, model, "-o", file, status=1).stderr
+        assert file.read_bytes() == before
 
 
 def test_a_pickled_feed_is_refused_unread(tmp_path):

@@ -82,6 +82,8 @@ def test_weights_listed_as_inputs_still_reach_the_npu(tmp_path, ir_version, opse
     model.graph.input.append(helper.make_tensor_value_info("w0", TensorProto.FLOAT, (64, 64)))
     onnx.save(model, path := tmp_path / "model.onnx")
     assert [part.input_bytes for part in compiled(path, net.feed).partitions] == [4 * 64 * 4]
+    with pytest.raises(inlay.InputError, match="overrides the initializer 'w0'"):
+        inlay.compile(path, artifact_of(path), CHIP, inputs=net.feed | {"w0": net.normal(64, 64)})
 
 
 def test_a_small_initializer_listed_as_an_input_stays_overridable(tmp_path):
@@ -158,6 +160,14 @@ def test_a_dot_ort_model_compiles(tmp_path):
     model, feed = dense_model(tmp_path)
     plan = compiled(stock.as_ort(model), feed, artifact=artifact_of(model))
     assert (len(plan.npu_partitions), cpu_ops(plan)) == (1, set())
+
+
+def test_a_stale_output_shape_gives_way_to_the_real_one(tmp_path):
+    net = Net()
+    model = net.model(net.dense(net.input(declared=("batch", 64))))
+    model.graph.output[0].type.tensor_type.shape.dim[0].dim_value = 1
+    onnx.save(model, path := tmp_path / "model.onnx")
+    assert not cpu_ops(compiled(path, net.feed, dims={"batch": np.int64(4)}, verify=False))
 
 
 def free(folder, declared):

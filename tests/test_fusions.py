@@ -5,6 +5,8 @@ import subprocess
 import numpy as np
 import pytest
 
+import onnx_inlay as inlay
+from onnx_inlay.compiler.planning import batches
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import call_in_child
 from onnx_inlay.targets.protocol import node_name
@@ -115,3 +117,16 @@ def test_a_weight_that_the_plugin_cannot_dequantise_is_baked_and_never_crosses(t
     net = Net()
     plan = compiled(net.save(tmp_path, net.Add(net.input((64, 64)), net.lpbq_weight())), net.feed)
     assert [(part.device, part.input_bytes) for part in plan.partitions] == [("npu", 64 * 64 * 4)]
+
+
+def test_surveying_in_batches_splits_no_fusion(tmp_path, monkeypatch):
+    net = Net()
+    x = net.input((1, 4, 64))
+    for _ in range(4):
+        x = net.Add(net.dense(net.blocker(net.lpbq_matmul(x))), net.normal(64))
+    model = net.save(tmp_path, x)
+    at_once = inlay.plan(model, CHIP)
+    monkeypatch.setattr(batches, "_BATCH_BYTES", 1)
+    monkeypatch.setattr(batches, "_HEAVY_BYTES", 1000)
+    assert inlay.plan(model, CHIP) == at_once
+    assert fusions(at_once, "planned")[LPBQ_MATMUL] == 4

@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 import onnx_inlay as inlay
+from onnx_inlay.compiler import pipeline
 from onnx_inlay.targets.protocol import Group
 from tests.support import stock
 from tests.support.compiling import CHIP, Faulty, artifact_of, compiled, cpu_ops, fusions
@@ -172,3 +173,46 @@ def test_an_artifact_that_is_wrong_only_as_a_whole_is_not_published(tmp_path):
     plan = compiled(*dense_model(tmp_path, layers=1), WrongWhenWhole("SM8750"))
     assert not plan.npu_partitions
     assert "spoils the model's answer" in plan.repairs[0].fault
+
+
+def test_an_intended_infinity_does_not_hide_a_fault(tmp_path):
+    net = Net(opset=10)
+    clipped = net.Clip(net.dense(net.input()), min=-1.0, max=1.5)
+    masked = net.Where(net.input(name="keep", value=net.feed["x"] > 0), clipped, -np.inf)
+    plan = inlay.compile(net.save(tmp_path, clipped, masked), tmp_path / "out.onnx", CHIP)
+    assert (cpu_ops(plan), plan.verification.inputs) == ({"Clip"}, "seeded inputs")
+
+
+def test_a_small_number_where_the_cpu_has_infinity_is_a_fault(tmp_path):
+    net = Net()
+    plan = inlay.compile(
+        net.save(tmp_path, net.Log(net.Relu(net.input()))), tmp_path / "out.onnx", CHIP
+    )
+    assert cpu_ops(plan) == {"Log"}
+
+
+def test_a_source_that_gives_only_nan_is_not_called_verified(tmp_path):
+    net = Net()
+    model = net.save(tmp_path, net.Sqrt(net.Sub(-1.0, net.Abs(net.input()))))
+    assert inlay.compile(model, tmp_path / "out.onnx", CHIP).verification.status == "not verified"
+
+
+def test_rounding_to_integers_is_no_false_alarm(tmp_path):
+    net = Net()
+    pixels = net.Cast(
+        net.Mul(net.Sigmoid(net.dense(net.input())), 1000.0), to=onnx.TensorProto.INT32
+    )
+    assert not cpu_ops(compiled(net.save(tmp_path, pixels), net.feed, strict=True))
+
+
+def test_a_fault_in_preparation_does_not_excuse_itself(tmp_path, monkeypatch):
+    real = pipeline.prepare
+
+    def spoiling(job, shop, bake, as_written):
+        prepared = real(job, shop, bake, as_written)
+        if not as_written:
+            prepared.graph.nodes[-1].op_type = "Sin"
+        return prepared
+
+    monkeypatch.setattr(pipeline, "prepare", spoiling)
+    assert "changed its answers" in compiled(*dense_model(tmp_path)).notes[0]

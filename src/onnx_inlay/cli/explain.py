@@ -37,15 +37,14 @@ def explain(
     """
     from onnx_inlay.formats.artifact import stored_plan
     from onnx_inlay.formats.source import Source
-    from onnx_inlay.formats.writer import refuse_overwriting, staged
+    from onnx_inlay.formats.writer import files_of, refuse_overwriting, staged
     from onnx_inlay.report import text
 
     dims, shapes = options.parse_dims(dim), options.parse_shapes(shape)
     source = Source.from_file(model)
     stored = stored_plan(source)
     for output in filter(None, [html, annotate]):
-        weights = () if stored else source.external_files.values()
-        refuse_overwriting(output, [model, *weights, *filter(Path.exists, inputs or ())])
+        refuse_overwriting(output, [*files_of(source), *(inputs or ())])
     if stored:
         if any([soc, dim, shape, inputs, cpu, max_partitions is not None, keep_idle]):
             say(f"warning: {model} is compiled already, so the planning flags do nothing")

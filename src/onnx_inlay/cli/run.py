@@ -19,9 +19,12 @@ def run(
     Example: inlay run out/model.onnx --inputs sample.npz -o result.npz
     """
     from onnx_inlay.formats.feeds import write_feed
-    from onnx_inlay.formats.writer import refuse_overwriting, staged
+    from onnx_inlay.formats.source import Source
+    from onnx_inlay.formats.writer import files_of, refuse_overwriting, staged
     from onnx_inlay.tools import running
 
+    if output:
+        refuse_overwriting(output, [*files_of(Source.from_file(model)), *filter(None, [inputs])])
     with native_output_aside():
         result = running.run(model, inputs)
     if inputs is None:
@@ -29,6 +32,5 @@ def run(
     for name, array in result.outputs.items():
         show(f"{name}: {running.describe(array)}")
     if output:
-        refuse_overwriting(output, [model, *filter(None, [inputs])])
         with staged(output) as path:
             write_feed(path, result.outputs)

@@ -82,6 +82,8 @@ def settle(
     feeds: Sequence[Feed],
 ) -> Sizes:
     """Fill in free dimensions from `shapes`, then `dims`, then the feeds."""
+    dims = {name: _plain(size) for name, size in dims.items()}
+    shapes = {name: [_plain(size) for size in shape] for name, shape in shapes.items()}
     tensors = {value.name: value for value in inputs if value.required and value.element}
     _check_choices(tensors, dims, shapes)
     settled: dict[str, Shape | None] = {}
@@ -153,6 +155,10 @@ def _check_choices(
                 f"the shape {show_shape(tuple(shape))} for {name!r} fits no input. "
                 f"The model has {', '.join(map(str, tensors.values()))}."
             )
+
+
+def _plain(size: Any) -> Any:
+    return int(size) if isinstance(size, np.integer) else size
 
 
 def _fits(shape: Sequence[int | str], declared: Shape | None) -> bool:

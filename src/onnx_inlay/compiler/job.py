@@ -14,6 +14,7 @@ from onnx_inlay.formats.artifact import MANIFEST_KEY
 from onnx_inlay.formats.feeds import read_feed
 from onnx_inlay.formats.schema import ModelProto
 from onnx_inlay.formats.source import Skeleton, Source, StrPath
+from onnx_inlay.formats.writer import files_of
 from onnx_inlay.targets.protocol import Feed
 
 Inputs = StrPath | Mapping[str, Any] | Sequence[StrPath | Mapping[str, Any]]
@@ -67,5 +68,5 @@ def read_job(
         labels.append("the given feed" if isinstance(item, Mapping) else Path(item).name)
         feeds.append(check_feed(feed, expected, labels[-1]))
     sizes = settle(expected, dims or {}, shapes or {}, feeds)
-    files += (Path(source.given), *source.external_files.values())
+    files += files_of(source)
     return Job(source, skeleton, model, sizes, feeds, labels, files)

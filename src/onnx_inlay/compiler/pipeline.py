@@ -1,5 +1,6 @@
 """`plan` and `compile`: prepare, survey, cut, build, verify, repair, publish."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from onnx_inlay.compiler.preparing.observed import observe_sizes
 from onnx_inlay.compiler.preparing.prepared import Prepared, prepare
 from onnx_inlay.compiler.record import Plan
 from onnx_inlay.compiler.workshop import Progress, Workshop, open_workshop
-from onnx_inlay.errors import VerificationError
+from onnx_inlay.errors import InputError, VerificationError
 from onnx_inlay.formats.source import StrPath
 from onnx_inlay.formats.writer import refuse_overwriting, staged_model
 from onnx_inlay.targets.protocol import Target
@@ -92,10 +93,13 @@ def compile(
     policy = Policy([cpu] if isinstance(cpu, str) else cpu, max_partitions, keep_idle)
     job, output = read_job(model, dims, shapes, inputs), Path(output)
     refuse_overwriting(output, job.files)
+    if min_snr is not None and not (verify and math.isfinite(min_snr)):
+        raise InputError("--min-snr needs a number of decibels, and cannot go with --no-verify.")
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs
     with open_workshop(target, cache, timeout, jobs, progress) as shop:
         prepared, surveyor, placement = _survey(job, policy, shop)
         answers, why_not = _answers(job, shop) if verify else (None, "--no-verify")
+        _refuse_frozen_inputs(job, prepared)
         reference = Reference(prepared.graph, answers, shop) if answers else None
         if answers and reference and (fault := preparation_fault(prepared.graph, reference)):
             prepared, surveyor, placement = _survey(job, policy, shop, as_written=fault)
@@ -137,3 +141,12 @@ def _answers(job: Job, shop: Workshop) -> tuple[Answers | None, str | None]:
         return Answers(job, shop), None
     except UnverifiableError as error:
         return None, str(error)
+
+
+def _refuse_frozen_inputs(job: Job, prepared: Prepared) -> None:
+    taken = {value.name for value in prepared.graph.model.graph.input}
+    if frozen := sorted({name for feed in job.feeds for name in feed} - taken):
+        raise InputError(
+            f"a feed overrides the initializer {frozen[0]!r}, which the artifact holds as a "
+            "constant. Leave it out, or export the model with it as a plain input."
+        )

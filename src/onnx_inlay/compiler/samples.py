@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from onnx_inlay.compiler.interface import inputs_of
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS, FLOAT, STRING
 from onnx_inlay.formats.schema import ModelProto, NodeProto, Shape, TensorProto, TypeProto
 from onnx_inlay.targets.protocol import Feed
 
-_STYLES = ("seeded", "seeded positive", "all-ones", "all-zero")
+SEEDED = "seeded"
+_STYLES = (SEEDED, "seeded positive", "all-ones", "all-zero")
 _LENGTHS = (8, 1, 64, 512)
 _MOST_ELEMENTS = 1 << 26
 _KEEP_VALUES = {
@@ -34,8 +34,9 @@ def candidate_feeds(
 ) -> Iterator[tuple[str, Feed]]:
     """Feeds and their descriptions, best first. The later ones are for models that are fussy."""
     types = {value.name: value.type for value in model.graph.input}
-    required = [value.name for value in inputs_of(model.graph) if value.required]
-    declared = {name: shapes.get(name, _declared_shape(types[name])) for name in required}
+    types |= {n: t.optional_type.elem_type for n, t in types.items() if t.HasField("optional_type")}
+    defaults = schema.initializer_names(model.graph)
+    declared = {n: shapes.get(n, _declared_shape(types[n])) for n in types if n not in defaults}
     sizings = dict.fromkeys(_sizing(declared, length) for length in _LENGTHS)
     for style in _STYLES:
         for index, sizing in enumerate(sizings):
@@ -117,7 +118,7 @@ class _Sampler:
                 return np.full(shape, self._tokens() - (slot == _SEQUENCE_LENGTHS))
             if node.op_type == "Equal" and math.prod(shape) == 1:  # a switch, such as a sample rate
                 setting = scalar(self._tensors.get(node.input[1 - slot]))
-                if setting is not None and self._style == "seeded":
+                if setting is not None and self._style == SEEDED:
                     return np.full(shape, setting)
             if node.op_type.startswith("Gather") and slot == 1 and (table := self._table(node)):
                 axis = next((a.i for a in node.attribute if a.name == "axis"), 0)

@@ -28,6 +28,8 @@ Progress = Callable[[str, int, int], None]
 _BUILT = "piece.onnx"
 _PATIENCE = 600.0
 """The least time for work on the CPU, which a short limit for the target should not cut off."""
+_FOREVER = 1e6
+"""Seconds. Timers refuse much more."""
 _NEARLY_FULL = 1 << 20
 
 
@@ -47,6 +49,7 @@ class Workshop:
         self.target, self.store, self.progress = target, store, progress
         self._software = [target.name, target.soc, target.sdk_version, target.cache_key]
         self._software += [type(target).__qualname__, ort.__version__]
+        timeout = min(timeout, _FOREVER)
         self._workers, self._threads = Workers(timeout), ThreadPoolExecutor(jobs)
         self._patience = max(timeout, _PATIENCE)
         self._failed_builds: dict[str, ChildError] = {}

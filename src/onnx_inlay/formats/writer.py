@@ -79,6 +79,8 @@ def staged(output: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def staged_model(output: Path) -> Iterator[Path]:
     """As `staged`, and then deletes the side files that only the replaced model needed."""
+    if output.suffix.lower() == ".ort":  # ONNX Runtime goes by the name
+        raise OutputError(f"the result is an .onnx model. Name it {output.with_suffix('.onnx')}.")
     stale = _own_side_files(output)
     with staged(output) as path:
         yield path
@@ -91,8 +93,16 @@ def staged_model(output: Path) -> Iterator[Path]:
             output.with_name(name).unlink()
 
 
+def files_of(source: Source) -> list[Path]:
+    """The model's own file, its external data and its contexts, as far as they exist."""
+    names = {weight.location for weight in source.outline.weights if weight.location}
+    model = Path(source.given)
+    files = (model.parent / name for name in names | _own_side_files(model))
+    return [model, *filter(os.path.isfile, files)]
+
+
 def refuse_overwriting(output: Path, inputs: list[Path]) -> None:
-    if output.exists() and any(output.samefile(path) for path in inputs):
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise OutputError(f"{output} is also an input. Choose another output path.")
 
 

@@ -33,7 +33,8 @@ def share(part: int, whole: int) -> str:
 
 def verdict(plan: Plan) -> str:
     if not (on_npu := plan.npu_partitions):
-        return "Nothing can run on the NPU: every node is on the CPU."
+        verb = "can run" if plan.blockers else "runs"
+        return f"Nothing {verb} on the NPU: every node is on the CPU."
     macs = [sum(partition.macs for partition in side) for side in (on_npu, plan.partitions)]
     nodes = sum(len(partition.nodes) for partition in on_npu)
     return (

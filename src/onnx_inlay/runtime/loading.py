@@ -180,10 +180,11 @@ class Loader:
         options, hint = None, "Compile it again."
         if manifest.contexts and not self._caller.has_providers:
             target = target_named(manifest.target, manifest.soc)
-            hint = (
-                f"It was built for {manifest.soc} with SDK {manifest.sdk_version}, and this is SDK "
-                f"{target.sdk_version}. Install the matching plugin, or compile it again."
-            )
+            if manifest.sdk_version != target.sdk_version:
+                hint = (
+                    f"It was built for {manifest.soc} with SDK {manifest.sdk_version}, and this is "
+                    f"SDK {target.sdk_version}. Install the matching plugin, or compile it again."
+                )
             if _version(manifest.sdk_version) > _version(target.sdk_version):
                 raise ArtifactError(f"{source.name} needs a newer SDK. {hint}")
             options = self._caller.copy()

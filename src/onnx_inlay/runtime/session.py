@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
-from onnx_inlay.formats.sessions import WEIGHTS_FOLDER
+from onnx_inlay.formats.sessions import CONTEXT_PATH, WEIGHTS_FOLDER
 from onnx_inlay.formats.source import Source, StrPath
 from onnx_inlay.runtime import entries
 from onnx_inlay.runtime.loading import Loaded, Loader, Request
@@ -60,6 +60,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
                 self._source.given, sess_options, providers, provider_options, **kwargs
             )
             return
+        if base_dir is None and (beside := entry(sess_options, CONTEXT_PATH)):
+            base_dir = os.path.dirname(beside)  # noqa: PTH120
         # The view pins the buffer: while we hold it, the buffer can't be freed or resized.
         with memoryview(path_or_bytes) as view:
             directly = entry(sess_options, entries.USE_BYTES_DIRECTLY) == "1"
@@ -167,5 +169,8 @@ def _by_name(providers: Any, provider_options: Any) -> dict[str, dict[str, str]]
     from onnxruntime.capi.onnxruntime_inference_collection import check_and_normalize_provider_args
 
     names = [item[0] if isinstance(item, tuple) else item for item in providers or ()]
-    names, options = check_and_normalize_provider_args(providers, provider_options, names)
+    try:
+        names, options = check_and_normalize_provider_args(providers, provider_options, names)
+    except (ValueError, TypeError):  # stock meets the same fault next, and falls back or raises
+        return {}
     return dict(zip(names, options, strict=True))

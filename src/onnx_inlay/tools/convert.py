@@ -4,11 +4,11 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from onnx_inlay.errors import ModelError, OutputError
+from onnx_inlay.errors import ModelError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.sessions import ONLY_FATAL, explain_refusal, wants_custom_ops
 from onnx_inlay.formats.source import Source
-from onnx_inlay.formats.writer import refuse_overwriting, staged_model, write_weights
+from onnx_inlay.formats.writer import files_of, refuse_overwriting, staged_model, write_weights
 from onnx_inlay.isolation import ChildError, call_in_child
 
 _CPU_SPECIFIC = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
@@ -17,9 +17,7 @@ _CPU_SPECIFIC = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 def convert(model: Path, output: Path) -> list[str]:
     """Returns warnings."""
     source = Source.from_file(model)
-    refuse_overwriting(output, [model, *source.external_files.values()])
-    if output.suffix.lower() == ".ort":
-        raise OutputError(f"the result is an .onnx model. Name it {output.with_suffix('.onnx')}.")
+    refuse_overwriting(output, files_of(source))
     graphs = schema.all_graphs(schema.parse(source.skeleton().model, source.name).graph)
     nodes = [node for graph in graphs for node in graph.node]
     if any(node.op_type == "EPContext" for node in nodes):

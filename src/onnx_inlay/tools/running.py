@@ -44,7 +44,7 @@ def run(model: Path, inputs: Path | None) -> Run:
             failures.append(f"{label}: {plain_message(error)}")
         else:
             return Run(label, feed, dict(_arrays(outputs)))
-    raise InputError(f"{model} fails on {failures[0]}. Pass --inputs with values that it accepts.")
+    raise InputError(f"{model} fails on {failures[0]}. Try other values with --inputs.")
 
 
 def describe(array: Any) -> str:

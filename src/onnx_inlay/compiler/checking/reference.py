@@ -4,6 +4,7 @@ import contextlib
 import threading
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from onnx_inlay.compiler.checking.twin import twin
 from onnx_inlay.compiler.graph import Graph, is_random
 from onnx_inlay.compiler.job import Job
 from onnx_inlay.compiler.pieces import Piece
-from onnx_inlay.compiler.samples import candidate_feeds
+from onnx_inlay.compiler.samples import SEEDED, candidate_feeds
 from onnx_inlay.compiler.workshop import Workshop
 from onnx_inlay.errors import InputError
 from onnx_inlay.formats.schema import AttributeProto, ModelProto, NodeProto, all_graphs, subgraphs
@@ -35,6 +36,9 @@ class Answers:
     def __init__(self, job: Job, shop: Workshop) -> None:
         self._job, self._shop = job, shop
         self.label, self.feeds, self.outputs = self._given() if job.feeds else self._seeded()
+        found = _nans(self.outputs)
+        if len(found) == sum(map(len, self.outputs)) and all(n.size and n.all() for n in found):
+            raise UnverifiableError(f"the source gives only NaN with {self.label}. Pass --inputs")
 
     @cached_property
     def optimised_outputs(self) -> list[Feed]:
@@ -58,8 +62,11 @@ class Answers:
             ) from None
 
     def _seeded(self) -> tuple[str, list[Feed], list[Feed]]:
-        job, usable, failures = self._job, [], []
+        job, failures = self._job, []
+        usable: list[tuple[str, list[Feed], list[Feed]]] = []
         for label, feed in candidate_feeds(job.model, job.sizes.shapes):
+            if usable and not label.startswith(SEEDED):  # constant inputs hide most faults
+                break
             try:
                 (outputs,) = self._shop.run_on_cpu(job.skeleton, [feed])
             except ChildError as error:
@@ -68,14 +75,11 @@ class Answers:
                     break
                 continue
             usable.append((label, [feed], [outputs]))
-            arrays = (value for value in outputs.values() if isinstance(value, np.ndarray))
-            if all(np.isfinite(array).all() for array in arrays if array.dtype.kind == "f"):
+            if not any(nans.any() for nans in _nans([outputs])):
                 return usable[-1]
         if usable:
             return usable[0]
-        raise UnverifiableError(
-            f"the CPU cannot run the source on seeded inputs: {failures[0]}. Pass --inputs"
-        )
+        raise UnverifiableError(f"the CPU cannot run the source on seeded inputs: {failures[0]}")
 
 
 class Reference:
@@ -120,10 +124,15 @@ class Reference:
         return found
 
     def rounding_alone(self, nodes: Collection[int]) -> dict[str, float]:
-        """What each output scores on the CPU when these nodes round as an NPU does."""
+        """What each output scores on the CPU when these nodes round as an NPU does.
+
+        The twin is held against its own graph. Against the source, a fault in preparation would
+        spoil its score too, and so excuse itself.
+        """
         with contextlib.suppress(ChildError):
             noisy = twin(self._graph, self._whole(()), nodes, {})
-            return self.agreement(self._shop.run_on_cpu(noisy, self.answers.feeds))
+            outputs = self._shop.run_on_cpu(noisy, self.answers.feeds)
+            return scores(self._graph, self.values(self.comparable), outputs, self.comparable)
         return dict.fromkeys(self.comparable, EXACT)
 
     def _whole(self, exposed: Iterable[str], fed: Collection[str] = ()) -> Skeleton:
@@ -137,6 +146,11 @@ class Reference:
             outputs[:] = [f"{name}/inlay_unused" if out == name else out for out in outputs]
             model.graph.input.append(graph.info(name))
         return Skeleton(model.SerializeToString(), graph.folder)
+
+
+def _nans(outputs: Sequence[Feed]) -> list[Any]:
+    arrays = (value for feed in outputs for value in feed.values() if isinstance(value, np.ndarray))
+    return [np.isnan(array) for array in arrays if array.dtype.kind == "f"]
 
 
 def _lacks_kernel(error: ChildError) -> bool:

@@ -8,6 +8,7 @@ from onnx_inlay.compiler.checking.examiner import Examiner, Fault
 from onnx_inlay.compiler.costs import total_macs
 from onnx_inlay.compiler.pieces import Piece, cut_out
 from onnx_inlay.compiler.planning import reasons
+from onnx_inlay.compiler.planning.batches import batches
 from onnx_inlay.compiler.planning.placement import Finding, Placement
 from onnx_inlay.compiler.planning.survey import Surveyor
 from onnx_inlay.compiler.search import Copy, copies_of, likeness, shrink
@@ -99,7 +100,9 @@ class Repairer:
         parts = [[copy[node] for node in culprit] for copy in copies]
         if fault.standard:  # values decide, so each is run, but all in one build
             wrong = {
-                f.nodes[0] for f in self._examiner.wrong_among(parts, placement, fault.standard)
+                found.nodes[0]
+                for batch in batches(self._graph, parts, list)
+                for found in self._examiner.wrong_among(batch, placement, fault.standard)
             }
             return [copy for copy in copies if copy[culprit[0]] in wrong]
         if fault.symptom.kind == "values":

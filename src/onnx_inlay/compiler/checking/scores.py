@@ -13,7 +13,7 @@ from onnx_inlay.targets.protocol import Feed
 EXACT = 200.0
 """Stands for no error at all. JSON has no infinity."""
 BROKEN = -EXACT
-"""NaN or infinity where the CPU has a number, or another shape."""
+"""NaN or infinity where the CPU has a number or the reverse, or another shape."""
 _BEST_WITH_A_WRONG_INTEGER = 30.0
 _LARGEST_FP16 = 65504
 _QUANTISED_OPS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer")
@@ -52,7 +52,7 @@ def exceeds_fp16(feeds: Sequence[Feed], names: Iterable[str]) -> bool:
 
 
 def show(score: float) -> str:
-    return "NaN, infinity or a wrong shape" if score == BROKEN else f"{score:.1f} dB"
+    return "NaN, a wrong infinity or a wrong shape" if score == BROKEN else f"{score:.1f} dB"
 
 
 def _score(graph: Graph, name: str, expected: Any, actual: Any) -> float:
@@ -66,7 +66,10 @@ def _score(graph: Graph, name: str, expected: Any, actual: Any) -> float:
     if expected.shape != actual.shape:
         return BROKEN
     if expected.dtype.kind == "f":
-        finite = np.isfinite(expected)
+        finite, infinite = np.isfinite(expected), np.isinf(expected)
+        # An NPU may saturate where the CPU is infinite. Where the CPU gives NaN, anything goes.
+        if not (actual[infinite] * np.sign(expected[infinite]) >= _LARGEST_FP16).all():
+            return BROKEN
         signal = expected[finite].astype(np.float64)
         with np.errstate(all="ignore"):
             return _decibels(signal, actual[finite] - signal)
@@ -76,7 +79,11 @@ def _score(graph: Graph, name: str, expected: Any, actual: Any) -> float:
         return _decibels(expected - _zero_point(graph, name, expected), np.maximum(steps - 1, 0))
     if not (wrong := np.count_nonzero(expected != actual)):
         return EXACT
-    return min(_BEST_WITH_A_WRONG_INTEGER, 10 * math.log10(expected.size / wrong))
+    score = 10 * math.log10(expected.size / wrong)
+    if expected.dtype.kind in "iu":  # rounded numbers are often off, but only by a little
+        signal = expected.astype(np.float64)
+        score = max(score, _decibels(signal, actual - signal))
+    return min(score, _BEST_WITH_A_WRONG_INTEGER)
 
 
 def _zero_point(graph: Graph, name: str, values: Any) -> float:

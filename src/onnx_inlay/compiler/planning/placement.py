@@ -32,6 +32,10 @@ class Placement:
     """Why each of these nodes cannot run together with its Q and DQ nodes."""
     findings: list[Finding] = field(default_factory=list)
 
+    @property
+    def blamed(self) -> set[int]:
+        return {node for finding in self.findings for node in finding.moved}
+
     def copy(self) -> "Placement":
         return Placement(
             dict(self.accepted),

@@ -8,6 +8,7 @@ from onnx_inlay.compiler.costs import total_macs
 from onnx_inlay.compiler.graph import Graph
 from onnx_inlay.compiler.pieces import Piece, side_by_side
 from onnx_inlay.compiler.planning import reasons
+from onnx_inlay.compiler.planning.batches import batches, near_the_end
 from onnx_inlay.compiler.planning.placement import Finding, Placement
 from onnx_inlay.compiler.planning.reasons import Reason
 from onnx_inlay.compiler.preparing.origins import Origins
@@ -30,11 +31,31 @@ class Surveyor:
 
     def first_placement(self, ineligible: Mapping[int, Reason]) -> Placement:
         placement = Placement(on_cpu=dict(ineligible))
-        self._ask(placement, [[node for node in self.graph.live if node not in ineligible]])
-        blamed = {node for finding in placement.findings for node in finding.moved}
-        refused = placement.on_cpu.keys() - ineligible.keys() - blamed
-        self._try_in_float(placement, [unit for unit in self.graph.units(refused) if unit[1:]])
+        graph, again = self.graph, set[int]()
+        unseen = set(graph.live) - ineligible.keys()
+        for batch in batches(graph, sorted(unseen), lambda node: [node]):
+            self._ask(placement, [sorted(shown := again.union(batch))])
+            unseen -= shown
+            again = self._reopen(placement, shown - placement.blamed, unseen)
+        refused = placement.on_cpu.keys() - ineligible.keys() - placement.blamed
+        for units in batches(graph, (unit for unit in graph.units(refused) if unit[1:]), list):
+            self._try_in_float(placement, units)
         return placement
+
+    def _reopen(self, placement: Placement, shown: set[int], unseen: set[int]) -> set[int]:
+        """Withdraw the verdicts that the next batch could change, and return their nodes."""
+        graph = self.graph
+        nodes = near_the_end(graph, shown, unseen)
+        whole = nodes.union(*(graph.only_live(group.nodes) for group in placement.groups(nodes)))
+        refused = graph.units(placement.on_cpu.keys() & shown)
+        whole.update(*(unit for unit in refused if not nodes.isdisjoint(unit)))
+        for node in whole:
+            placement.accepted.pop(node, None)
+            placement.on_cpu.pop(node, None)
+        self.refused_constants.difference_update(
+            *(graph.writes[n] for n in graph.with_constants(whole))
+        )
+        return whole
 
     def _try_in_float(self, placement: Placement, units: Sequence[list[int]]) -> None:
         """A refused unit may still run as a float op, with its Q and DQ nodes apart from it."""

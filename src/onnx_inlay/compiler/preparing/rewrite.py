@@ -1,9 +1,10 @@
 """Write the prepared model. This runs in a child process, as optimisers can crash."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnx_inlay.compiler.graph import Value
 from onnx_inlay.compiler.interface import Sizes, show_shape
 from onnx_inlay.compiler.preparing import constants, order, shapes
 from onnx_inlay.compiler.preparing.optimise import optimised
@@ -12,7 +13,7 @@ from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import byte_size
 from onnx_inlay.formats.outline import SMALLEST_WEIGHT
-from onnx_inlay.formats.schema import GraphProto, ModelProto, TensorProto
+from onnx_inlay.formats.schema import GraphProto, ModelProto, Shape, TensorProto
 from onnx_inlay.formats.sessions import explain_refusal, is_ort_error, plain_message
 from onnx_inlay.formats.source import Skeleton, Source
 from onnx_inlay.formats.writer import write_weights
@@ -42,6 +43,10 @@ def write_prepared(
         raise InputError(f"{source.name} cannot take {given}: {refusal}. Give other dimensions.")
     for index, node in enumerate(model.graph.node):
         node.name = internal_name(index)
+    declared = [schema.shape_of(value) for value in model.graph.output]
+    for value in model.graph.output:  # exporters often leave the sizes of their sample input here
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
     if as_written is None:
         _adopt(model, optimised(model, skeleton.folder, folder))
     else:
@@ -52,9 +57,12 @@ def write_prepared(
     constants.fold(model, folder)
     constants.give_each_reader_a_chain(model)
     constants.fold(model, folder, bake)
+    values = shapes.infer_values(model, folder)
+    if _restore_outputs(model.graph, declared, values):
+        values = shapes.infer_values(model, folder)
     (folder / MODEL).write_bytes(model.SerializeToString())
     digests = {tensor.name: _digest(tensor, folder) for tensor in model.graph.initializer}
-    return {"values": shapes.infer_values(model, folder), "digests": digests, "notes": notes}
+    return {"values": values, "digests": digests, "notes": notes}
 
 
 def _refusal(model: ModelProto, folder: Path) -> str | None:
@@ -79,7 +87,7 @@ def _freeze_weights(model: ModelProto) -> list[str]:
     inputs = [value for value in graph.input if value.name not in sizes]
     del graph.input[:]
     graph.input.extend(inputs)
-    return [] if old else [f"{len(listed)} initializers listed as inputs are now constants."]
+    return [] if old else ["Initializers that were listed as inputs are now constants."]
 
 
 def _fix_sizes(graph: GraphProto, sizes: Sizes) -> None:
@@ -93,6 +101,22 @@ def _fix_sizes(graph: GraphProto, sizes: Sizes) -> None:
                 dim.dim_value = sizes.named[dim.dim_param]
             elif dim.dim_value < 0:
                 dim.ClearField("dim_value")
+
+
+def _restore_outputs(
+    graph: GraphProto, declared: Sequence[Shape | None], values: Mapping[str, Value]
+) -> bool:
+    """Give each output its inferred sizes, and declared ones for the rest. Were any needed?"""
+    for output, shape in zip(graph.output, declared, strict=True):
+        value = values[output.name]
+        if value.shape is not None and (shape is None or len(shape) != len(value.shape)):
+            shape = value.shape
+        elif value.shape is not None and shape is not None:
+            pairs = zip(value.shape, shape, strict=True)
+            shape = tuple(found if isinstance(found, int) else said for found, said in pairs)
+        if value.element:
+            output.type.CopyFrom(schema.tensor_info(output.name, value.element, shape).type)
+    return not all(values[output.name].fixed for output in graph.output)
 
 
 def _adopt(model: ModelProto, result: ModelProto) -> None:
