@@ -18,6 +18,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import import_module
 from typing import IO, Any, Literal, ParamSpec, Self, TypeVar, cast
 
 from onnx_inlay.errors import InlayError
@@ -31,6 +32,7 @@ _BOOTSTRAP = (
 )
 # After a longer call, a new child costs little by comparison and gives its memory back.
 _LONGEST_CALL_BEFORE_REUSE = 2.0
+_started_ahead: "deque[_Child]" = deque()
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -99,7 +101,7 @@ class Workers:
         with self._lock:
             if self._closed:
                 raise InterruptedError("the child processes were stopped")
-            child = self._idle.pop() if reuse and self._idle else _Child()
+            child = self._idle.pop() if reuse and self._idle else _new_child()
             self._live.add(child)
         try:
             yield child
@@ -118,12 +120,24 @@ def call_in_child(function: Callable[..., _T], *args: object, timeout: float | N
         return workers.call(function, *args)
 
 
+def start_ahead(module: str) -> None:
+    """Start the next child now, so that it imports this module while its parent does the same."""
+    _started_ahead.append(_Child(module))
+
+
+def _new_child() -> "_Child":
+    try:
+        return _started_ahead.popleft()
+    except IndexError:
+        return _Child()
+
+
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, module: str = __name__) -> None:
         if not sys.executable or getattr(sys, "frozen", False):
             raise ChildError("error", "this program has no Python interpreter to start")
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP],
+            [sys.executable, "-P", "-c", _BOOTSTRAP, module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -134,7 +148,9 @@ class _Child:
         self._last_words: deque[bytes] = deque(maxlen=2)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
-        self._requests.write(pickle.dumps(sys.path))
+        with contextlib.suppress(OSError):  # if it has died already, the first call says why
+            self._requests.write(pickle.dumps(sys.path))
+            self._requests.flush()
         self._expired = False
         self.reusable = False
         self.calls = 0
@@ -201,6 +217,7 @@ def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    import_module(sys.argv[1])
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             pickle.dump(_answer(pickle.load(sys.stdin.buffer)), replies)

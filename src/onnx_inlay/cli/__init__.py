@@ -1,51 +1,37 @@
 """The `inlay` command. Each command imports what it needs when it runs, so `--help` is instant."""
 
+import atexit
+import gc
 import io
 import os
 import signal
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 from onnx_inlay._version import __version__
 from onnx_inlay.cli import bench, cache, compile, convert, demo, doctor, explain, run
 from onnx_inlay.cli.output import say
 from onnx_inlay.errors import InlayError
 
-app = typer.Typer(
-    name="inlay",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+_INTERRUPTED = 130
+
+
+@click.group(
+    commands=[
+        bench.bench,
+        cache.cache,
+        compile.compile,
+        convert.convert,
+        demo.demo,
+        doctor.doctor,
+        explain.explain,
+        run.run,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _command in (
-    demo.demo,
-    compile.compile,
-    explain.explain,
-    run.run,
-    bench.bench,
-    convert.convert,
-    doctor.doctor,
-):
-    app.command()(_command)
-app.add_typer(cache.app, name="cache")
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"onnx-inlay {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _inlay(
-    _version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
+@click.version_option(__version__, message="onnx-inlay %(version)s")
+def inlay() -> None:
     """Load ONNX models in place, and cut them cleanly between an NPU and the CPU.
 
     Example: inlay demo
@@ -54,11 +40,15 @@ def _inlay(
 
 def main() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    # Nothing here multiplies with NumPy, whose idle threads slow every process's start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    atexit.register(gc.freeze)  # or exiting would wait for a last collection
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    for stop in (signal.SIGINT, signal.SIGTERM):  # exiting unwinds, which stops the children
+        signal.signal(stop, lambda *_: sys.exit(_INTERRUPTED))
     try:
-        app(prog_name="inlay")
+        inlay(prog_name="inlay", windows_expand_args=False)  # globs are for node names
     except InlayError as error:
         say(f"error: {error}")
         sys.exit(1)

@@ -1,7 +1,8 @@
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from onnx_inlay.cli import options
 from onnx_inlay.cli.output import native_output_aside, progress, show, show_json
@@ -12,14 +13,18 @@ if TYPE_CHECKING:
 _FORMAT = 1
 
 
-def bench(
-    model: options.Model,
-    inputs: options.OneFeed = None,
-    workers: Annotated[
-        int, typer.Option(metavar="N", min=0, help="Also total the memory of N processes.")
-    ] = 0,
-    as_json: options.Json = False,
-) -> None:
+@click.command()
+@options.model
+@options.one_feed
+@click.option(
+    "--workers",
+    type=click.IntRange(min=0),
+    default=0,
+    metavar="N",
+    help="Total the memory of N processes.",
+)
+@options.as_json
+def bench(model: Path, inputs: Path | None, workers: int, as_json: bool) -> None:
     """Measure memory, load time and latency beside stock ONNX Runtime.
 
     Example: inlay bench model.onnx --inputs sample.npz --workers 8

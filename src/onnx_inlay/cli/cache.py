@@ -1,16 +1,19 @@
 import time
 
-import typer
+import click
 
 from onnx_inlay.cli.output import show
 
-app = typer.Typer(
-    help="List or clear packed weights and built pieces.\n\nExample: inlay cache list",
-    no_args_is_help=True,
-)
+
+@click.group()
+def cache() -> None:
+    """List or clear packed weights and built pieces.
+
+    Example: inlay cache list
+    """
 
 
-@app.command("list")
+@cache.command("list")
 def list_entries() -> None:
     """List the entries, least recently used first.
 
@@ -27,7 +30,7 @@ def list_entries() -> None:
     show(f"{size(sum(entry.size for entry in entries))} of {size(store.limit)} in {store.root}")
 
 
-@app.command()
+@cache.command()
 def clear() -> None:
     """Remove every entry. Live sessions are not disturbed.
 

@@ -1,64 +1,42 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 import onnx_inlay as inlay
 from onnx_inlay.cli import options
 from onnx_inlay.cli.output import progress, show, show_json
+from onnx_inlay.isolation import start_ahead
 
 
+@click.command()
+@options.model
+@options.output("OUT.onnx", "The artifact. Its side files go beside it.")
+@options.soc(required=True)
+@options.planning
+@click.option("--no-verify", is_flag=True, help="Skip the comparison with the CPU.")
+@click.option("--min-snr", type=float, metavar="DB", help="Demand this of every output.")
+@click.option("--strict", is_flag=True, help="Fail instead of repairing.")
+@click.option(
+    "--save-failures", type=options.PATH, metavar="DIR", help="Write minimal failing models."
+)
+@click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Build N pieces at once.")
+@options.as_json
 def compile(
-    model: options.Model,
-    output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="Side files go beside it.")
-    ],
-    soc: Annotated[str, options.SOC],
-    dim: options.Dims = None,
-    shape: options.Shapes = None,
-    inputs: options.Feeds = None,
-    cpu: options.Pins = None,
-    max_partitions: options.MaxPartitions = None,
-    keep_idle: options.KeepIdle = False,
-    no_verify: Annotated[bool, typer.Option("--no-verify", help="Skip the comparison.")] = False,
-    min_snr: Annotated[
-        float | None, typer.Option(metavar="DB", help="Demand this of every output, in decibels.")
-    ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail instead of repairing.")] = False,
-    save_failures: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write each fault's minimal model here.")
-    ] = None,
-    timeout: options.Timeout = 600,
-    jobs: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Build this many pieces at once.")
-    ] = None,
-    as_json: options.Json = False,
+    model: Path, output: Path, soc: str, no_verify: bool, as_json: bool, **keywords: Any
 ) -> None:
-    """Divide a model between the NPU and the CPU, verify it, and save it.
+    """Divide a model between the NPU and the CPU, and verify it.
 
     Example: inlay compile model.onnx -o out/model.onnx --soc SM8750 --dim batch_size=1
     """
+    start_ahead("onnx_inlay.targets.qnn")
+    start_ahead("onnx_inlay.compiler.preparing.rewrite")
     from onnx_inlay.report.text import overview
 
-    dims, shapes = options.parse_dims(dim), options.parse_shapes(shape)
     with progress() as report:
+        target = inlay.Qnn(soc)
         plan = inlay.compile(
-            model,
-            output,
-            inlay.Qnn(soc),
-            dims=dims,
-            shapes=shapes,
-            inputs=inputs,
-            cpu=cpu or (),
-            max_partitions=max_partitions,
-            keep_idle=keep_idle,
-            verify=not no_verify,
-            min_snr=min_snr,
-            strict=strict,
-            save_failures=save_failures,
-            timeout=timeout,
-            jobs=jobs,
-            progress=report,
+            model, output, target, verify=not no_verify, progress=report, **keywords
         )
     if as_json:
         show_json(plan.to_dict())

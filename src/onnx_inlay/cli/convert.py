@@ -1,18 +1,15 @@
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from onnx_inlay.cli import options
 from onnx_inlay.cli.output import say, show
 
 
-def convert(
-    model: options.Model,
-    output: Annotated[
-        Path, typer.Option("-o", "--output", metavar="OUT.onnx", help="Weights go beside it.")
-    ],
-) -> None:
+@click.command()
+@options.model
+@options.output("OUT.onnx", "The result. Its weights go beside it.")
+def convert(model: Path, output: Path) -> None:
     """Rewrite a model as an .onnx with aligned external weights.
 
     Example: inlay convert model.ort -o out/model.onnx

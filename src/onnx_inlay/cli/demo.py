@@ -2,10 +2,13 @@ import tempfile
 from itertools import chain
 from pathlib import Path
 
+import click
+
 import onnx_inlay as inlay
 from onnx_inlay.cli.output import show
 
 
+@click.command()
 def demo() -> None:
     """See both jobs on generated models, with no download.
 

@@ -1,13 +1,15 @@
-from typing import Annotated
+import sys
 
-import typer
+import click
 
 import onnx_inlay as inlay
 from onnx_inlay.cli import options
 from onnx_inlay.cli.output import show
 
 
-def doctor(soc: Annotated[str, options.SOC] = "SM8750") -> None:
+@click.command()
+@options.soc(default="SM8750")
+def doctor(soc: str) -> None:
     """Check the installation, the plugin and the cache.
 
     Example: inlay doctor --soc SM8650
@@ -18,4 +20,4 @@ def doctor(soc: Annotated[str, options.SOC] = "SM8750") -> None:
     for check in diagnose(inlay.Qnn(soc)):
         show(f"{'ok' if check.passed else 'FAILED':<8}{check.subject:<11}{check.finding}")
         healthy &= check.passed
-    raise typer.Exit(0 if healthy else 1)
+    sys.exit(0 if healthy else 1)

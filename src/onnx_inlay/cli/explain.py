@@ -1,33 +1,29 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 import onnx_inlay as inlay
 from onnx_inlay.cli import options
 from onnx_inlay.cli.output import progress, say, show_json
 
 
+@click.command()
+@options.model
+@options.soc()
+@options.planning
+@click.option("--node", multiple=True, metavar="GLOB", help="Tell all about these nodes.")
+@click.option("--html", type=options.PATH, metavar="FILE", help="Write a self-contained page.")
+@click.option("--annotate", type=options.PATH, metavar="OUT.onnx", help="Write notes for Netron.")
+@options.as_json
 def explain(
-    model: options.Model,
-    soc: Annotated[str | None, options.SOC] = None,
-    dim: options.Dims = None,
-    shape: options.Shapes = None,
-    inputs: options.Feeds = None,
-    cpu: options.Pins = None,
-    max_partitions: options.MaxPartitions = None,
-    keep_idle: options.KeepIdle = False,
-    timeout: options.Timeout = 600,
-    node: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Tell all about these nodes.")
-    ] = None,
-    html: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")
-    ] = None,
-    annotate: Annotated[
-        Path | None, typer.Option(metavar="OUT.onnx", help="Write the graph with notes for Netron.")
-    ] = None,
-    as_json: options.Json = False,
+    model: Path,
+    soc: str | None,
+    node: tuple[str, ...],
+    html: Path | None,
+    annotate: Path | None,
+    as_json: bool,
+    **planning: Any,
 ) -> None:
     """Show where every node goes, why, and what to change.
 
@@ -40,31 +36,19 @@ def explain(
     from onnx_inlay.formats.writer import files_of, refuse_overwriting, staged
     from onnx_inlay.report import text
 
-    dims, shapes = options.parse_dims(dim), options.parse_shapes(shape)
     source = Source.from_file(model)
     stored = stored_plan(source)
     for output in filter(None, [html, annotate]):
-        refuse_overwriting(output, [*files_of(source), *(inputs or ())])
+        refuse_overwriting(output, [*files_of(source), *planning["inputs"]])
     if stored:
-        if any([soc, dim, shape, inputs, cpu, max_partitions is not None, keep_idle]):
+        if soc or any(value for flag, value in planning.items() if flag != "timeout"):
             say(f"warning: {model} is compiled already, so the planning flags do nothing")
         plan = inlay.Plan.from_json(stored, source.name)
     elif soc is None:
-        raise typer.BadParameter("a source model needs a chip, such as SM8750", param_hint="--soc")
+        raise click.UsageError("a source model needs a chip, such as --soc SM8750")
     else:
         with progress() as report:
-            plan = inlay.plan(
-                model,
-                inlay.Qnn(soc),
-                dims=dims,
-                shapes=shapes,
-                inputs=inputs,
-                cpu=cpu or (),
-                max_partitions=max_partitions,
-                keep_idle=keep_idle,
-                timeout=timeout,
-                progress=report,
-            )
+            plan = inlay.plan(model, inlay.Qnn(soc), progress=report, **planning)
     if html:
         from onnx_inlay.report.page import page
 

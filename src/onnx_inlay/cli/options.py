@@ -1,67 +1,101 @@
 """Arguments and flags that several commands share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Any, TypeVar
 
-import typer
+import click
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or .ort file.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
-OneFeed = Annotated[
-    Path | None,
-    typer.Option("--inputs", metavar="FEED.npz", help="Arrays by input name. Default: seeded."),
-]
-SOC = typer.Option("--soc", metavar="SOC", help="The chip: a name such as SM8750, or its number.")
-Dims = Annotated[
-    list[str] | None,
-    typer.Option("--dim", metavar="NAME=N", help="Fix a free dimension. N may be `dynamic`."),
-]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="INPUT=1x3x224", help="Fix an input's whole shape."),
-]
-Feeds = Annotated[
-    list[Path] | None,
-    typer.Option(
-        "--inputs", metavar="FEED.npz", help="Sample inputs, which supply dimensions. Repeatable."
-    ),
-]
-Pins = Annotated[
-    list[str] | None,
-    typer.Option("--cpu", metavar="GLOB", help="Keep nodes on the CPU, by name or op type."),
-]
-MaxPartitions = Annotated[
-    int | None,
-    typer.Option(metavar="N", min=0, help="Keep the N NPU partitions with the most compute."),
-]
-KeepIdle = Annotated[
-    bool, typer.Option("--keep-idle", help="Keep NPU partitions that only move or convert data.")
-]
-Timeout = Annotated[
-    float, typer.Option(metavar="SECONDS", min=0.001, help="Limit for one survey, build or run.")
-]
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)
+
+model = click.argument("model", type=PATH)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document only.")
+one_feed = click.option(
+    "--inputs", type=PATH, metavar="FEED.npz", help="Arrays by input name. Default: seeded."
+)
 
 
-def parse_dims(flags: Iterable[str] | None) -> dict[str, int | str]:
-    return {name: _size(size, "--dim") for name, size in _pairs(flags, "--dim", "batch_size=1")}
+def soc(**settings: Any) -> Callable[[_Command], _Command]:
+    text = "The chip: a name such as SM8750, or its number."
+    return click.option("--soc", metavar="SOC", help=text, **settings)
 
 
-def parse_shapes(flags: Iterable[str] | None) -> dict[str, list[int | str]]:
+def output(metavar: str, text: str, *, required: bool = True) -> Callable[[_Command], _Command]:
+    return click.option("-o", "--output", type=PATH, metavar=metavar, help=text, required=required)
+
+
+def planning(command: _Command) -> _Command:
+    """Each flag arrives under the name of the keyword that `inlay.plan` has for it."""
+    flags = [
+        click.option(
+            "--dim",
+            "dims",
+            multiple=True,
+            callback=_dims,
+            metavar="NAME=N",
+            help="Fix a free dimension. N may be `dynamic`.",
+        ),
+        click.option(
+            "--shape",
+            "shapes",
+            multiple=True,
+            callback=_shapes,
+            metavar="INPUT=1x3x224",
+            help="Fix an input's whole shape.",
+        ),
+        click.option(
+            "--inputs",
+            multiple=True,
+            type=PATH,
+            metavar="FEED.npz",
+            help="Sample inputs, which also supply dimensions. Repeatable.",
+        ),
+        click.option(
+            "--cpu",
+            multiple=True,
+            metavar="GLOB",
+            help="Keep nodes on the CPU, by name or op type.",
+        ),
+        click.option(
+            "--max-partitions",
+            type=click.IntRange(min=0),
+            metavar="N",
+            help="Keep the N NPU partitions with the most compute.",
+        ),
+        click.option("--keep-idle", is_flag=True, help="Keep NPU partitions that only move data."),
+        click.option(
+            "--timeout",
+            type=click.FloatRange(min=0, min_open=True),
+            default=600,
+            metavar="SECONDS",
+            help="The limit for one survey, build or run. Default: 600.",
+        ),
+    ]
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
+def _dims(_context: object, _option: object, flags: Iterable[str]) -> dict[str, int | str]:
+    return {name: _size(size) for name, size in _pairs(flags, "batch_size=1")}
+
+
+def _shapes(_context: object, _option: object, flags: Iterable[str]) -> dict[str, list[int | str]]:
     return {
-        name: [_size(size, "--shape") for size in sizes.lower().split("x") if sizes]
-        for name, sizes in _pairs(flags, "--shape", "image=1x3x224x224")
+        name: [_size(size) for size in sizes.lower().split("x") if sizes]
+        for name, sizes in _pairs(flags, "image=1x3x224x224")
     }
 
 
-def _pairs(flags: Iterable[str] | None, flag: str, example: str) -> list[tuple[str, str]]:
-    pairs = [text.rpartition("=")[::2] for text in flags or ()]
+def _pairs(flags: Iterable[str], example: str) -> list[tuple[str, str]]:
+    pairs = [text.rpartition("=")[::2] for text in flags]
     if not all(name for name, _ in pairs):
-        raise typer.BadParameter(f"write it like {flag} {example}", param_hint=flag)
+        raise click.BadParameter(f"write it like {example}")
     return pairs
 
 
-def _size(text: str, flag: str) -> int | str:
+def _size(text: str) -> int | str:
     if text != "dynamic" and not text.isdecimal():
-        raise typer.BadParameter(f"{text!r} is not a whole number or `dynamic`", param_hint=flag)
+        raise click.BadParameter(f"{text!r} is not a whole number or `dynamic`")
     return int(text) if text.isdecimal() else text

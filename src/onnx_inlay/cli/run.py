@@ -1,19 +1,16 @@
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from onnx_inlay.cli import options
 from onnx_inlay.cli.output import native_output_aside, say, show
 
 
-def run(
-    model: options.Model,
-    inputs: options.OneFeed = None,
-    output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="OUT.npz", help="Save the outputs.")
-    ] = None,
-) -> None:
+@click.command()
+@options.model
+@options.one_feed
+@options.output("OUT.npz", "Save the outputs.", required=False)
+def run(model: Path, inputs: Path | None, output: Path | None) -> None:
     """Run a model or an artifact once, and describe its outputs.
 
     Example: inlay run out/model.onnx --inputs sample.npz -o result.npz

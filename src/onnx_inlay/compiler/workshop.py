@@ -50,17 +50,20 @@ class Workshop:
         self._software = [target.name, target.soc, target.sdk_version, target.cache_key]
         self._software += [type(target).__qualname__, ort.__version__]
         timeout = min(timeout, _FOREVER)
-        self._workers, self._threads = Workers(timeout), ThreadPoolExecutor(jobs)
+        # Children that have loaded the plugin are kept for it.
+        self._workers, self._cpu_workers = Workers(timeout), Workers(max(timeout, _PATIENCE))
+        self._threads = ThreadPoolExecutor(jobs)
         self._patience = max(timeout, _PATIENCE)
         self._failed_builds: dict[str, ChildError] = {}
         self._host: Future[Host] = self._threads.submit(
             self._noted,
             self.name_for("host", platform.node()),
-            lambda: self.patiently(target.check),
+            lambda: self._workers.call_within(self._patience, target.check),
         )
 
     def close(self) -> None:
         self._workers.close()  # first, because the threads are waiting for them
+        self._cpu_workers.close()
         self._threads.shutdown(cancel_futures=True)
 
     def each(self, step: str, work: Callable[[_T], _R], items: Sequence[_T]) -> list[_R]:
@@ -83,8 +86,8 @@ class Workshop:
                 f"{plain_message(error)}. `inlay doctor` checks the installation."
             ) from None
 
-    def patiently(self, function: Callable[..., _R], *args: object) -> _R:
-        return self._workers.call_within(self._patience, function, *args)
+    def on_cpu(self, function: Callable[..., _R], *args: object) -> _R:
+        return self._cpu_workers.call(function, *args)
 
     def survey(self, piece: Piece) -> list[Group]:
         def ask() -> list[Any]:
@@ -119,13 +122,13 @@ class Workshop:
 
     def run_afresh(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
         self._workers.end_idle()
-        return self.patiently(self.target.run, model, feeds)
+        return self._workers.call_within(self._patience, self.target.run, model, feeds)
 
     def run_on_cpu(
         self, skeleton: Skeleton, feeds: Sequence[Feed], *, optimise: bool = False
     ) -> list[Feed]:
         """With no feeds, this only checks that the CPU has every kernel."""
-        return self.patiently(_run_on_cpu, skeleton, feeds, optimise)
+        return self.on_cpu(_run_on_cpu, skeleton, feeds, optimise)
 
     def entry(self, name: str, label: str, make: Callable[[Path], object]) -> Entry:
         """The cache's entry, which `make` fills if need be. What it returns is the entry's data."""

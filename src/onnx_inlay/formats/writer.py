@@ -84,9 +84,10 @@ def staged_model(output: Path) -> Iterator[Path]:
     stale = _own_side_files(output)
     with staged(output) as path:
         yield path
+    stale = stale and stale - _own_side_files(output)
     # A renamed copy of the replaced model may still use them.
     for sibling in output.parent.iterdir() if stale else ():
-        if sibling == output or ".onnx" in sibling.name.lower():
+        if ".onnx" in sibling.name.lower():
             stale -= _own_side_files(sibling)
     for name in stale:
         with contextlib.suppress(OSError):  # Windows keeps a file that a session has open

@@ -38,7 +38,7 @@ def prepare(
         entry = shop.entry(
             name,
             source.given,
-            lambda out: shop.patiently(write_prepared, source.given, *recipe, out),
+            lambda out: shop.on_cpu(write_prepared, source.given, *recipe, out),
         )
     except ChildError as error:
         if as_written:

@@ -15,7 +15,7 @@ from onnx_inlay.formats.elements import byte_size
 from onnx_inlay.formats.outline import SMALLEST_WEIGHT
 from onnx_inlay.formats.schema import GraphProto, ModelProto, Shape, TensorProto
 from onnx_inlay.formats.sessions import explain_refusal, is_ort_error, plain_message
-from onnx_inlay.formats.source import Skeleton, Source
+from onnx_inlay.formats.source import Skeleton, Source, map_file
 from onnx_inlay.formats.writer import write_weights
 from onnx_inlay.storage.stamps import digest
 
@@ -147,7 +147,6 @@ def _digest(tensor: TensorProto, folder: Path) -> str:
     place = {entry.key: entry.value for entry in tensor.external_data}
     if not place:
         return digest(tensor.SerializeToString())
-    with (folder / place["location"]).open("rb") as file:
-        file.seek(int(place["offset"]))
-        content = digest(file.read(int(place["length"])))
+    start, length = int(place["offset"]), int(place["length"])
+    content = digest(map_file(folder / place["location"])[start : start + length])
     return digest(f"{tensor.data_type} {tensor.dims} {content}".encode())
