@@ -88,14 +88,19 @@ def peak_private(process):
 
 
 def memory(folder):
-    """Verified compiles, one piece at a time. Each piece holds 128 MiB of weights."""
-    peaks = []
+    """One piece at a time, each with 128 MiB of weights, on a cold cache."""
+    ways = {"--no-verify": ["--no-verify"], "verified": []}
+    peaks = {}
     for layers in (2, 34):
-        (here := folder / str(layers)).mkdir()
-        models.write_large(model := here / "model.onnx", layers, blocker="Softsign", every=2)
-        peaks.append(peak_private(started(*compiling(model, here, "--jobs", "1"), cache=here)))
-        show(f"{64 * layers} MiB of weights: peak private MiB", peaks[-1] / MIB)
-    at_most("17 pieces against one: peak private memory", peaks[1] / peaks[0], 1.5)
+        model = folder / f"{layers}.onnx"
+        models.write_large(model, layers, blocker="Softsign", every=2)
+        for way, flags in ways.items():
+            (here := folder / f"{layers} {way}").mkdir()
+            process = started(*compiling(model, here, "--jobs", "1", *flags), cache=here)
+            peaks[layers, way] = peak = peak_private(process)
+            show(f"{64 * layers} MiB of weights, {way}: peak private MiB", peak / MIB)
+    for way in ways:
+        at_most(f"17 pieces against one, {way}", peaks[34, way] / peaks[2, way], 1.5)
 
 
 def boundaries(folder):

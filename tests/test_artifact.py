@@ -18,8 +18,9 @@ from tests.support.nets import Net, split_model
 
 pytestmark = pytest.mark.plugin
 HANGING_COMPILE = """
-import pathlib, sys, onnx_inlay
+import pathlib, signal, sys, onnx_inlay
 from tests.support.compiling import Faulty
+signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs inherit it ignored
 target = Faulty("Tanh", "build", "hang", log=pathlib.Path(sys.argv[3]))
 onnx_inlay.compile(sys.argv[1], sys.argv[2], target)
 """
@@ -101,12 +102,16 @@ def test_an_interrupted_compile_leaves_the_earlier_artifact_and_no_children(case
     before, net, log = contents(artifact.parent), Net(), tmp_path / "builds"
     other = net.save(tmp_path, net.Tanh(net.input()), name="other.onnx")
     command = [sys.executable, "-c", HANGING_COMPILE, other, artifact, log]
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as compiler:
+    compiler = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+    try:
         while not log.exists() or len(log.read_text().split()) < 2:
             assert compiler.poll() is None
             time.sleep(0.05)
         children = psutil.Process(compiler.pid).children()
         compiler.send_signal(getattr(signal, how))
+        compiler.wait(60)
+    finally:
+        compiler.kill()
     _, alive = psutil.wait_procs(children, timeout=5)
     assert children
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
