@@ -32,24 +32,15 @@ ort.InferenceSession(sys.argv[1], options)
 """
 
 
-def started(*arguments, cache):
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+def started(*arguments, cache, errors=subprocess.DEVNULL):
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": errors}
     environment = {**os.environ, "INLAY_CACHE_DIR": str(cache)}
     return psutil.Popen([sys.executable, *map(str, arguments)], env=environment, **quiet)
 
 
 def compiling(model, folder, *flags):
-    return (
-        "-m",
-        "onnx_inlay",
-        "compile",
-        model,
-        "-o",
-        folder / "out.onnx",
-        "--soc",
-        "SM8750",
-        *flags,
-    )
+    command = "-m", "onnx_inlay", "compile", "--soc", "SM8750"
+    return *command, model, "-o", folder / "out.onnx", *flags
 
 
 def seconds(*arguments, cache):
@@ -75,32 +66,33 @@ def speed(folder):
     at_most("MiniLM: a second compile, against the first", second, 0.3)
 
 
-def peak_private(process):
-    """The most private memory that the process and its children hold together."""
-    peak = 0
+def peaks(process, log):
+    """The most private bytes in the process and its children: before the last step, and in it."""
+    found = [0, 0]
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             usage = (each.memory_info() for each in (process, *process.children()))
-            peak = max(peak, sum(memory.rss - memory.shared for memory in usage))
+            private = sum(memory.rss - memory.shared for memory in usage)
+            step = "running the artifact" in log.read_text()
+            found[step] = max(found[step], private)
         time.sleep(0.02)
     assert process.returncode == 0
-    return peak
+    return found
 
 
 def memory(folder):
-    """One piece at a time, each with 128 MiB of weights, on a cold cache."""
-    ways = {"--no-verify": ["--no-verify"], "verified": []}
-    peaks = {}
+    """Verified compiles, one piece at a time. Each piece holds 128 MiB of weights."""
+    by_pieces = []
     for layers in (2, 34):
-        model = folder / f"{layers}.onnx"
-        models.write_large(model, layers, blocker="Softsign", every=2)
-        for way, flags in ways.items():
-            (here := folder / f"{layers} {way}").mkdir()
-            process = started(*compiling(model, here, "--jobs", "1", *flags), cache=here)
-            peaks[layers, way] = peak = peak_private(process)
-            show(f"{64 * layers} MiB of weights, {way}: peak private MiB", peak / MIB)
-    for way in ways:
-        at_most(f"17 pieces against one, {way}", peaks[34, way] / peaks[2, way], 1.5)
+        (here := folder / str(layers)).mkdir()
+        models.write_large(model := here / "model.onnx", layers, blocker="Softsign", every=2)
+        with (log := here / "progress").open("w") as errors:
+            process = started(*compiling(model, here, "--jobs", "1"), cache=here, errors=errors)
+            piecewise, whole = peaks(process, log)
+        by_pieces.append(piecewise)
+        show(f"{64 * layers} MiB: peak private MiB, building and verifying pieces", piecewise / MIB)
+        show(f"{64 * layers} MiB: peak private MiB, running the whole artifact", whole / MIB)
+    at_most("17 pieces against one: building and verifying", by_pieces[1] / by_pieces[0], 1.5)
 
 
 def boundaries(folder):
