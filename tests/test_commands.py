@@ -62,7 +62,19 @@ def test_an_artifact_is_explained_without_the_plugin(tmp_path):
     )
     shown = subprocess.check_output([sys.executable, "-c", script, "explain", out], text=True)
     assert "Verified on the" in shown
-    assert "Softsign, 1 node: would save 1 partition" in shown
+    assert "Softsign holds back 1 node: costs 1 partition" in shown
+
+
+@plugin
+def test_the_report_gives_the_flag_that_drops_slight_partitions(tmp_path):
+    net = Net()
+    large = net.dense(net.input((1, 2048)), 2048)
+    model = net.save(tmp_path, net.Tanh(net.blocker(large)))
+    explain = "explain", model, "--soc", "69"
+    assert "--max-partitions 1 would drop 1 partition" in command(*explain).stdout
+    shown = command(*explain, "--max-partitions", "1").stdout
+    assert "in 1 partition." in shown
+    assert "would drop" not in shown
 
 
 @plugin

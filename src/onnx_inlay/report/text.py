@@ -17,7 +17,7 @@ def overview(plan: Plan, *, short: bool = False) -> str:
     most = 2 if short else 4
     target = plan.target
     lines = [] if short else [_clip(f"{plan.model} on {target.soc} (SDK {target.sdk_version})")]
-    lines += map(_wrap, [words.verdict(plan), words.verification(plan), *plan.notes])
+    lines += map(_wrap, [words.verdict(plan), words.verification(plan), *words.notes(plan)])
     lines += _section("Blockers", [_blocker(blocker) for blocker in plan.blockers], most)
     fusions = [[_clip(f"  {kind}: {counts}")] for kind, counts in words.fusion_counts(plan).items()]
     lines += _section("Fusions", fusions, most)
@@ -75,10 +75,10 @@ def _section(title: str, entries: Sequence[list[str]], most: int) -> list[str]:
 
 def _blocker(blocker: Blocker) -> list[str]:
     saved = blocker.partitions_saved
-    gain = f"would save {words.plural(saved, 'partition')}" if saved else "splits nothing by itself"
+    gain = f"costs {words.plural(saved, 'partition')}" if saved else "splits nothing by itself"
     count = words.plural(len(blocker.nodes), "node")
     return [
-        _clip(f"  {blocker.op_type}, {count}: {gain} ({words.some(blocker.nodes, 1)})"),
+        _clip(f"  {blocker.op_type} holds back {count}: {gain} ({words.some(blocker.nodes, 1)})"),
         _wrap(f"why: {blocker.cause}", 4, 2),
         _wrap(f"next: {blocker.next_step}", 4, 2),
     ]

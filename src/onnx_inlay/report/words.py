@@ -5,6 +5,7 @@ from collections import Counter
 from onnx_inlay.compiler.record import Plan, Repair
 
 _EXACT = 200.0
+_SLIGHT_SHARE = 0.001
 
 
 def plural(count: int, noun: str) -> str:
@@ -42,6 +43,19 @@ def verdict(plan: Plan) -> str:
         f"({nodes:,} of {plural(len(plan.nodes), 'node')}) in {plural(len(on_npu), 'partition')}. "
         f"{size(boundary_bytes(plan))} cross its boundaries in each run."
     )
+
+
+def notes(plan: Plan) -> list[str]:
+    """The plan's own, and a way to drop partitions that hold next to no work."""
+    least = _SLIGHT_SHARE * sum(part.macs for part in plan.partitions)
+    slight = sum(part.macs < least for part in plan.npu_partitions)
+    if not (slight and (kept := len(plan.npu_partitions) - slight)):
+        return plan.notes
+    return [
+        *plan.notes,
+        f"--max-partitions {kept} would drop {plural(slight, 'partition')} "
+        f"with under {_SLIGHT_SHARE:.1%} of the compute{' each' * (slight > 1)}.",
+    ]
 
 
 def boundary_bytes(plan: Plan) -> int:

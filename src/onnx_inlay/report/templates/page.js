@@ -34,7 +34,8 @@ function show() {
   );
   element("rows").replaceChildren(...found.slice(0, limit).map(rowFor));
   const within = chosen === null ? "" : `, in partition ${chosen}`;
-  element("count").textContent = `${found.length} of ${nodes.length} nodes${within}`;
+  const [some, all] = [found, nodes].map((list) => list.length.toLocaleString("en"));
+  element("count").textContent = `${some} of ${all} nodes${within}`;
   element("more").hidden = found.length <= limit;
   element("clear").hidden = chosen === null;
   buttons.forEach((button, index) => button.setAttribute("aria-pressed", index === chosen));
