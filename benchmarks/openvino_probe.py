@@ -5,7 +5,7 @@ import sys
 import time
 
 from benchmarks import models
-from onnx_inlay.runtime.memory import private_bytes
+from onnx_inlay.memory import private_bytes
 
 # OpenVINO's converter is not needed to run ONNX, and importing it reports usage.
 sys.modules["openvino.tools.ovc"] = None

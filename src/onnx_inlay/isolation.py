@@ -22,6 +22,7 @@ from importlib import import_module
 from typing import IO, Any, Literal, ParamSpec, Self, TypeVar, cast
 
 from onnx_inlay.errors import InlayError
+from onnx_inlay.memory import release_free_pages
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -222,6 +223,7 @@ def _serve() -> None:
         while True:
             pickle.dump(_answer(pickle.load(sys.stdin.buffer)), replies)
             replies.flush()
+            release_free_pages()  # or an idle child holds as much as its largest call took
 
 
 def _exit_with_parent(parent: int) -> None:

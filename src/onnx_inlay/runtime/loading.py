@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
+from onnx_inlay import memory
 from onnx_inlay.errors import ArtifactError, ModelError
 from onnx_inlay.formats.artifact import Manifest
 from onnx_inlay.formats.sessions import (
@@ -17,7 +18,7 @@ from onnx_inlay.formats.sessions import (
     wants_custom_ops,
 )
 from onnx_inlay.formats.source import Source, StrPath
-from onnx_inlay.runtime import entries, memory, routes
+from onnx_inlay.runtime import entries, routes
 from onnx_inlay.runtime.options import CallerOptions, configured, lent
 from onnx_inlay.runtime.packed import NotCachedError, PackedCache
 from onnx_inlay.runtime.routes import Layout, Observation, Route

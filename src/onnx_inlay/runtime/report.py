@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from itertools import accumulate
 from typing import Any
 
-from onnx_inlay.runtime.memory import file_ranges
+from onnx_inlay.memory import file_ranges
 from onnx_inlay.runtime.routes import Layout, Observation
 
 # What a session takes without any weights. Growth past this can only be copies.

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-_memory = runpy.run_path(str(Path(__file__).parents[1] / "runtime" / "memory.py"))
+_memory = runpy.run_path(str(Path(__file__).parents[1] / "memory.py"))
 
 
 def _stage() -> dict[str, int]:

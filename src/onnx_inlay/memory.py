@@ -9,11 +9,16 @@ from pathlib import Path
 _PROC = Path("/proc/self")
 
 
+def release_free_pages() -> None:
+    """glibc keeps freed memory until it is asked for it."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def private_bytes() -> int:
     """Resident memory that no file backs, once the allocator has given back what is free."""
+    release_free_pages()
     if sys.platform == "linux" and _PROC.exists():
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc only
-            trim(0)
         _, resident, shared, *_ = map(int, (_PROC / "statm").read_bytes().split())
         return (resident - shared) * mmap.PAGESIZE
     import psutil
