@@ -14,7 +14,7 @@ import onnx_inlay as inlay
 from benchmarks import models
 from benchmarks.figures import at_most, run_parts, show
 from onnx_inlay import solver
-from onnx_inlay.report.words import boundary_bytes
+from onnx_inlay.report.phrases import boundary_bytes
 
 MIB = 2**20
 STOCK_COMPILE = """

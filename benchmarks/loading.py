@@ -14,9 +14,9 @@ import psutil
 
 from benchmarks import models
 from benchmarks.figures import at_most, run_parts, show
-from onnx_inlay.formats.feeds import write_feed
+from onnx_inlay.feeds.files import write_feed
 from onnx_inlay.formats.source import Source
-from onnx_inlay.tools.bench import Loading, job_for, measure, probe, reply
+from onnx_inlay.measure.comparison import Loading, job_for, measure, probe, reply
 
 MIB = 2**20
 STOCK, WARM = Loading(), Loading({})

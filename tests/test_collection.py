@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_equal
 
 import onnx_inlay as inlay
-from onnx_inlay.compiler.samples import candidate_feeds
+from onnx_inlay.feeds.seeded import candidate_feeds
 from onnx_inlay.formats.source import Source
-from onnx_inlay.tools.convert import convert
+from onnx_inlay.runtime.conversion import convert
 from tests.support import stock
 from tests.support.compiling import compiled, cpu_ops, fusions
 from tests.support.outside import corpus

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnx_inlay as inlay
-from onnx_inlay.compiler.planning import batches
+from onnx_inlay.compiler.partition import batches
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import call_in_child
 from onnx_inlay.targets.protocol import node_name

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import onnx_inlay as inlay
-from onnx_inlay.runtime import packed
+from onnx_inlay.runtime import packed_cache as packed
 from onnx_inlay.storage import store
 from tests.support import stock
 from tests.support.nets import dense_model

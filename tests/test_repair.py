@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnx_inlay as inlay
-from onnx_inlay.compiler import pipeline
+from onnx_inlay.compiler import api
 from onnx_inlay.targets.protocol import Group
 from tests.support import stock
 from tests.support.compiling import CHIP, Faulty, artifact_of, compiled, cpu_ops, fusions
@@ -206,7 +206,7 @@ def test_rounding_to_integers_is_no_false_alarm(tmp_path):
 
 
 def test_a_fault_in_preparation_does_not_excuse_itself(tmp_path, monkeypatch):
-    real = pipeline.prepare
+    real = api.prepare
 
     def spoiling(job, shop, bake, as_written):
         prepared = real(job, shop, bake, as_written)
@@ -214,5 +214,5 @@ def test_a_fault_in_preparation_does_not_excuse_itself(tmp_path, monkeypatch):
             prepared.graph.nodes[-1].op_type = "Sin"
         return prepared
 
-    monkeypatch.setattr(pipeline, "prepare", spoiling)
+    monkeypatch.setattr(api, "prepare", spoiling)
     assert "changed its answers" in compiled(*dense_model(tmp_path)).notes[0]

@@ -17,8 +17,8 @@ from onnx_inlay.errors import (
 )
 
 if TYPE_CHECKING:
-    from onnx_inlay.compiler.pipeline import compile, plan
-    from onnx_inlay.compiler.record import Plan
+    from onnx_inlay.artifact.plan import Plan
+    from onnx_inlay.compiler.api import compile, plan
     from onnx_inlay.runtime.report import MemoryReport
     from onnx_inlay.runtime.session import InferenceSession
     from onnx_inlay.solver import Partitioning, partition
@@ -50,11 +50,11 @@ _HOMES = {
     "InferenceSession": "runtime.session",
     "MemoryReport": "runtime.report",
     "Partitioning": "solver",
-    "Plan": "compiler.record",
+    "Plan": "artifact.plan",
     "Qnn": "targets.qnn",
-    "compile": "compiler.pipeline",
+    "compile": "compiler.api",
     "partition": "solver",
-    "plan": "compiler.pipeline",
+    "plan": "compiler.api",
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name

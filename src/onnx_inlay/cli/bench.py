@@ -8,7 +8,7 @@ from onnx_inlay.cli import options
 from onnx_inlay.cli.output import native_output_aside, progress, show, show_json
 
 if TYPE_CHECKING:
-    from onnx_inlay.tools.bench import Measurement
+    from onnx_inlay.measure.comparison import Measurement
 
 _FORMAT = 1
 
@@ -29,11 +29,11 @@ def bench(model: Path, inputs: Path | None, workers: int, as_json: bool) -> None
 
     Example: inlay bench model.onnx --inputs sample.npz --workers 8
     """
-    from onnx_inlay.tools import running
-    from onnx_inlay.tools.bench import Loading, measure
+    from onnx_inlay.measure import single_run
+    from onnx_inlay.measure.comparison import Loading, measure
 
     with native_output_aside():
-        label, feed, _ = running.run(model, inputs)
+        label, feed, _ = single_run.run(model, inputs)
     with progress() as report:
         ways = {"stock": Loading(), "inlay": Loading({})}
         results = measure(model, feed, ways, workers=workers, progress=lambda s: report(s, 0, 1))

@@ -19,7 +19,7 @@ def list_entries() -> None:
 
     Example: inlay cache list
     """
-    from onnx_inlay.report.words import size
+    from onnx_inlay.report.phrases import size
     from onnx_inlay.storage.store import Store
 
     store = Store()
@@ -36,7 +36,7 @@ def clear() -> None:
 
     Example: inlay cache clear
     """
-    from onnx_inlay.report.words import size
+    from onnx_inlay.report.phrases import size
     from onnx_inlay.storage.store import Store
 
     store = Store()

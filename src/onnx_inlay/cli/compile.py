@@ -30,7 +30,7 @@ def compile(
     Example: inlay compile model.onnx -o out/model.onnx --soc SM8750 --dim batch_size=1
     """
     start_ahead("onnx_inlay.targets.qnn")
-    start_ahead("onnx_inlay.compiler.preparing.rewrite")
+    start_ahead("onnx_inlay.compiler.prepare.passes")
     from onnx_inlay.report.text import overview
 
     with progress() as report:

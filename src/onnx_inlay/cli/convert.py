@@ -14,7 +14,7 @@ def convert(model: Path, output: Path) -> None:
 
     Example: inlay convert model.ort -o out/model.onnx
     """
-    from onnx_inlay.tools import convert as conversion
+    from onnx_inlay.runtime import conversion
 
     for warning in conversion.convert(model, output):
         say(f"warning: {warning}")

@@ -14,7 +14,7 @@ def demo() -> None:
 
     Example: inlay demo
     """
-    from onnx_inlay.tools.demo import cut_cleanly, load_in_place
+    from onnx_inlay.diagnostics.demo import cut_cleanly, load_in_place
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
         folder = Path(name)

@@ -14,7 +14,7 @@ def doctor(soc: str) -> None:
 
     Example: inlay doctor --soc SM8650
     """
-    from onnx_inlay.tools.doctor import diagnose
+    from onnx_inlay.diagnostics.doctor import diagnose
 
     healthy = True
     for check in diagnose(inlay.Qnn(soc)):

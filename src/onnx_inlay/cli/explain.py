@@ -31,9 +31,9 @@ def explain(
 
     Example: inlay explain model.onnx --soc SM8750 --html report.html
     """
-    from onnx_inlay.formats.artifact import stored_plan
+    from onnx_inlay.artifact.manifest import stored_plan
+    from onnx_inlay.artifact.publishing import files_of, refuse_overwriting, staged
     from onnx_inlay.formats.source import Source
-    from onnx_inlay.formats.writer import files_of, refuse_overwriting, staged
     from onnx_inlay.report import text
 
     source = Source.from_file(model)

@@ -15,19 +15,19 @@ def run(model: Path, inputs: Path | None, output: Path | None) -> None:
 
     Example: inlay run out/model.onnx --inputs sample.npz -o result.npz
     """
-    from onnx_inlay.formats.feeds import write_feed
+    from onnx_inlay.artifact.publishing import files_of, refuse_overwriting, staged
+    from onnx_inlay.feeds.files import write_feed
     from onnx_inlay.formats.source import Source
-    from onnx_inlay.formats.writer import files_of, refuse_overwriting, staged
-    from onnx_inlay.tools import running
+    from onnx_inlay.measure import single_run
 
     if output:
         refuse_overwriting(output, [*files_of(Source.from_file(model)), *filter(None, [inputs])])
     with native_output_aside():
-        result = running.run(model, inputs)
+        result = single_run.run(model, inputs)
     if inputs is None:
         say(f"ran on {result.label}")
     for name, array in result.outputs.items():
-        show(f"{name}: {running.describe(array)}")
+        show(f"{name}: {single_run.describe(array)}")
     if output:
         with staged(output) as path:
             write_feed(path, result.outputs)

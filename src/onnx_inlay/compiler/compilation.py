@@ -5,28 +5,28 @@ from dataclasses import dataclass
 from itertools import chain, count
 from pathlib import Path
 
-from onnx_inlay.compiler import assemble
-from onnx_inlay.compiler.account import Outcome, account
-from onnx_inlay.compiler.checking.ending import end_to_end
-from onnx_inlay.compiler.checking.evidence import save_failure
-from onnx_inlay.compiler.checking.examiner import Examiner, Fault
-from onnx_inlay.compiler.checking.reference import Reference
-from onnx_inlay.compiler.checking.repair import Repairer
-from onnx_inlay.compiler.checking.scores import EXACT, show
+from onnx_inlay.artifact.plan import Plan, Verification
+from onnx_inlay.compiler import assembly
+from onnx_inlay.compiler.ir.pieces import Piece, cut_out
 from onnx_inlay.compiler.job import Job, Policy
-from onnx_inlay.compiler.pieces import Piece, cut_out
-from onnx_inlay.compiler.planning import reasons
-from onnx_inlay.compiler.planning.cut import Cut, cpu_refusal, cut
-from onnx_inlay.compiler.planning.placement import Placement
-from onnx_inlay.compiler.planning.survey import Surveyor
-from onnx_inlay.compiler.preparing.prepared import Prepared
-from onnx_inlay.compiler.record import Plan, Verification
+from onnx_inlay.compiler.partition import reasons
+from onnx_inlay.compiler.partition.cut import Cut, cpu_refusal, cut
+from onnx_inlay.compiler.partition.placement import Placement
+from onnx_inlay.compiler.partition.survey import Surveyor
+from onnx_inlay.compiler.plan_builder import Outcome, account
+from onnx_inlay.compiler.prepare.prepared import Prepared
+from onnx_inlay.compiler.verify.bug_reports import save_failure
+from onnx_inlay.compiler.verify.cures import Repairer
+from onnx_inlay.compiler.verify.end_to_end import end_to_end
+from onnx_inlay.compiler.verify.examiner import Examiner, Fault
+from onnx_inlay.compiler.verify.metrics import EXACT, show
+from onnx_inlay.compiler.verify.reference import Reference
 from onnx_inlay.compiler.workshop import Workshop
 from onnx_inlay.errors import CompileError, VerificationError
-from onnx_inlay.formats.sessions import plain_message
 from onnx_inlay.formats.source import Source
 from onnx_inlay.isolation import ChildError
-from onnx_inlay.targets.protocol import Feed
+from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.sessions import Feed
 
 _GENTLE_ROUNDS = 24
 """Every round moves or separates a node, so the loop ends. After this many it ends sooner."""
@@ -75,7 +75,7 @@ class Compilation:
                 built = [self._shop.build(piece) for piece in pieces]
                 for leftover in path.parent.iterdir():  # from a round that failed at the end
                     leftover.unlink()
-                assemble.assemble(self._prepared, chosen, built, path, self._shop)
+                assembly.assemble(self._prepared, chosen, built, path, self._shop)
                 verification, faults = self._check_artifact(path, pieces)
             if not faults:
                 fusions = [fusion for piece in built for fusion in piece.fusions]
@@ -136,7 +136,7 @@ class Compilation:
     def _finish(self, path: Path, chosen: Cut, outcome: Outcome) -> Plan:
         target = self._shop.target
         plan = account(self._job, target, self._prepared, self._placement, chosen, outcome)
-        assemble.store_plan(path, plan)
+        assembly.store_plan(path, plan)
         return plan
 
     def _report_findings(self) -> None:

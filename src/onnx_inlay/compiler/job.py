@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnx_inlay.compiler.interface import Sizes, check_feed, inputs_of, settle
-from onnx_inlay.compiler.preparing.origins import name_uniquely
+from onnx_inlay.artifact.manifest import MANIFEST_KEY
+from onnx_inlay.artifact.publishing import files_of
 from onnx_inlay.errors import InputError, ModelError
+from onnx_inlay.feeds.files import read_feed
+from onnx_inlay.feeds.interface import Sizes, check_feed, inputs_of, settle
 from onnx_inlay.formats import schema
-from onnx_inlay.formats.artifact import MANIFEST_KEY
-from onnx_inlay.formats.feeds import read_feed
+from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.schema import ModelProto
 from onnx_inlay.formats.source import Skeleton, Source, StrPath
-from onnx_inlay.formats.writer import files_of
-from onnx_inlay.targets.protocol import Feed
+from onnx_inlay.ort.sessions import Feed
 
 Inputs = StrPath | Mapping[str, Any] | Sequence[StrPath | Mapping[str, Any]]
 

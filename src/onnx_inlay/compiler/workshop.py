@@ -11,14 +11,15 @@ from typing import Any, NamedTuple, TypeVar
 
 import onnxruntime as ort
 
-from onnx_inlay.compiler.pieces import Piece
+from onnx_inlay.compiler.ir.pieces import Piece
 from onnx_inlay.errors import InputError, OutputError, TargetError
 from onnx_inlay.formats import schema
-from onnx_inlay.formats.sessions import literal_options, plain_message, run_feeds
 from onnx_inlay.formats.source import Skeleton, StrPath
 from onnx_inlay.isolation import ChildError, Workers
+from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.sessions import Feed, literal_options, run_feeds
 from onnx_inlay.storage.store import Entry, Store, key
-from onnx_inlay.targets.protocol import Feed, Group, Host, Target, node_position
+from onnx_inlay.targets.protocol import Group, Host, Target, node_position
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")

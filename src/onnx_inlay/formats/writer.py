@@ -1,14 +1,7 @@
-"""Write a model with its weights in an aligned side file, and publish files atomically."""
+"""Write a model with its weights in an aligned side file."""
 
-import contextlib
-import os
-import re
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
-from onnx_inlay.errors import InlayError, OutputError
-from onnx_inlay.formats.artifact import MANIFEST_KEY, Manifest
 from onnx_inlay.formats.outline import Weight
 from onnx_inlay.formats.source import Source
 from onnx_inlay.storage.stamps import file_digest
@@ -42,89 +35,3 @@ def write_weights(source: Source, folder: Path, stem: str) -> tuple[bytes, Path 
 def side_file_name(stem: str, digest: str, suffix: str) -> str:
     """Named by content, so a new side file never overwrites one that an earlier model needs."""
     return f"{stem}.{digest[:16]}.{suffix}"
-
-
-@contextlib.contextmanager
-def staged(output: Path) -> Iterator[Path]:
-    """Give a path to write in place of `output`, with any side files beside it.
-
-    They are moved in when the block ends well, the main file last. Until that one rename,
-    whatever was at `output` stays whole.
-    """
-    from filelock import FileLock
-
-    staging = output.with_name(f".{output.name}.staging")
-    lock = output.with_name(f".{output.name}.lock")
-    try:
-        if output.is_dir():
-            raise IsADirectoryError(0, "it is a folder. Give the path of a file")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock):
-            try:
-                shutil.rmtree(staging, ignore_errors=True)  # left by a killed process
-                staging.mkdir()
-                yield staging / output.name
-                for file in sorted(staging.iterdir(), key=lambda file: file.name == output.name):
-                    _move(file, output.with_name(file.name))
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
-                with contextlib.suppress(OSError):
-                    lock.unlink()
-    except OSError as error:
-        raise OutputError(
-            f"cannot write {output}: {error.strerror or error}. Anything there is unharmed."
-        ) from error
-
-
-@contextlib.contextmanager
-def staged_model(output: Path) -> Iterator[Path]:
-    """As `staged`, and then deletes the side files that only the replaced model needed."""
-    if output.suffix.lower() == ".ort":  # ONNX Runtime goes by the name
-        raise OutputError(f"the result is an .onnx model. Name it {output.with_suffix('.onnx')}.")
-    stale = _own_side_files(output)
-    with staged(output) as path:
-        yield path
-    stale = stale and stale - _own_side_files(output)
-    # A renamed copy of the replaced model may still use them.
-    for sibling in output.parent.iterdir() if stale else ():
-        if ".onnx" in sibling.name.lower():
-            stale -= _own_side_files(sibling)
-    for name in stale:
-        with contextlib.suppress(OSError):  # Windows keeps a file that a session has open
-            output.with_name(name).unlink()
-
-
-def files_of(source: Source) -> list[Path]:
-    """The model's own file, its external data and its contexts, as far as they exist."""
-    names = {weight.location for weight in source.outline.weights if weight.location}
-    model = Path(source.given)
-    files = (model.parent / name for name in names | _own_side_files(model))
-    return [model, *filter(os.path.isfile, files)]
-
-
-def refuse_overwriting(output: Path, inputs: list[Path]) -> None:
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise OutputError(f"{output} is also an input. Choose another output path.")
-
-
-def _own_side_files(model: Path) -> set[str]:
-    """Those that `side_file_name` named."""
-    try:
-        outline = Source.from_file(model).outline
-        record = outline.metadata.get(MANIFEST_KEY)
-        names = {*(Manifest.loads(record, "").files if record else ())}
-    except InlayError:
-        return set()
-    names.update(weight.location for weight in outline.weights if weight.location)
-    return {name for name in names if re.fullmatch(r"[^/\\]+\.[0-9a-f]{16}\.(weights|bin)", name)}
-
-
-def _move(file: Path, destination: Path) -> None:
-    with file.open("rb+") as written:
-        os.fsync(written.fileno())
-    try:
-        file.replace(destination)
-    except PermissionError:
-        # Windows will not replace a file that a session has mapped. The same bytes will do.
-        if not destination.is_file() or file_digest(destination) != file_digest(file):
-            raise

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from onnx_inlay.compiler.preparing.origins import name_uniquely
-from onnx_inlay.compiler.record import Plan
+from onnx_inlay.artifact.manifest import MANIFEST_KEY
+from onnx_inlay.artifact.plan import Plan
+from onnx_inlay.artifact.publishing import staged_model
 from onnx_inlay.formats import schema
-from onnx_inlay.formats.artifact import MANIFEST_KEY
+from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.source import Source
-from onnx_inlay.formats.writer import staged_model, write_weights
-from onnx_inlay.report import words
+from onnx_inlay.formats.writer import write_weights
+from onnx_inlay.report import phrases
 
 
 def annotate(source: Source, plan: Plan, output: Path) -> None:
@@ -29,7 +30,7 @@ def annotate(source: Source, plan: Plan, output: Path) -> None:
             facts[f"npu_partition_{part.index}"] = {
                 "device": "npu",
                 "partition": str(part.index),
-                "note": f"holds {words.some(part.nodes, 50)}",
+                "note": f"holds {phrases.some(part.nodes, 50)}",
             }
     with staged_model(output) as path:
         model = schema.parse(write_weights(source, path.parent, path.stem)[0])

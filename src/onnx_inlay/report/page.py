@@ -2,8 +2,8 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from onnx_inlay.compiler.record import Plan
-from onnx_inlay.report import words
+from onnx_inlay.artifact.plan import Plan
+from onnx_inlay.report import phrases
 
 
 def page(plan: Plan) -> str:
@@ -20,5 +20,5 @@ def page(plan: Plan) -> str:
     ]
     macs = [partition.macs for partition in plan.partitions]
     return templates.get_template("page.html").render(
-        plan=plan, words=words, rows=rows, most_macs=max(macs) or 1, total_macs=sum(macs)
+        plan=plan, phrases=phrases, rows=rows, most_macs=max(macs) or 1, total_macs=sum(macs)
     )

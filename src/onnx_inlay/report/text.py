@@ -4,9 +4,9 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from onnx_inlay.compiler.record import Blocker, Node, Plan
+from onnx_inlay.artifact.plan import Blocker, Node, Plan
 from onnx_inlay.errors import InputError
-from onnx_inlay.report import words
+from onnx_inlay.report import phrases
 from onnx_inlay.report.terminal import printable
 
 _WIDTH = 100
@@ -17,12 +17,14 @@ def overview(plan: Plan, *, short: bool = False) -> str:
     most = 2 if short else 4
     target = plan.target
     lines = [] if short else [_clip(f"{plan.model} on {target.soc} (SDK {target.sdk_version})")]
-    lines += map(_wrap, [words.verdict(plan), words.verification(plan), *words.notes(plan)])
+    lines += map(_wrap, [phrases.verdict(plan), phrases.verification(plan), *phrases.notes(plan)])
     lines += _section("Blockers", [_blocker(blocker) for blocker in plan.blockers], most)
-    fusions = [[_clip(f"  {kind}: {counts}")] for kind, counts in words.fusion_counts(plan).items()]
+    fusions = [
+        [_clip(f"  {kind}: {counts}")] for kind, counts in phrases.fusion_counts(plan).items()
+    ]
     lines += _section("Fusions", fusions, most)
     repairs = [
-        [_clip(f"  {words.some(found.nodes)}"), _wrap(words.repair(found), 4, 2)]
+        [_clip(f"  {phrases.some(found.nodes)}"), _wrap(phrases.repair(found), 4, 2)]
         for found in plan.repairs
     ]
     lines += _section("Repairs", repairs, 2)
@@ -49,7 +51,7 @@ def _story(plan: Plan, node: Node) -> Iterator[str]:
     yield printable(f"{node.name} ({node.op_type})")
     facts = [
         ("runs on", f"the {node.device.upper()}, in partition {node.partition}"),
-        ("compute", f"{words.work(node.macs)}, estimated"),
+        ("compute", f"{phrases.work(node.macs)}, estimated"),
         ("note", node.note),
         ("why", node.reason),
         ("next", node.next_step),
@@ -57,11 +59,11 @@ def _story(plan: Plan, node: Node) -> Iterator[str]:
     for fusion in (fusion for fusion in plan.fusions if node.name in fusion.nodes):
         why = f": {fusion.reason}" if fusion.reason else ""
         facts.append(
-            ("fusion", f"{fusion.kind} of {words.some(fusion.nodes, 8)}, {fusion.status}{why}")
+            ("fusion", f"{fusion.kind} of {phrases.some(fusion.nodes, 8)}, {fusion.status}{why}")
         )
     for found in plan.repairs:
         if node.name in found.nodes or node.name in found.moved:
-            facts.append(("repair", words.repair(found)))
+            facts.append(("repair", phrases.repair(found)))
     for label, fact in facts:
         if fact:
             yield f"  {label:<9}" + _wrap(fact, 11).lstrip()
@@ -75,10 +77,10 @@ def _section(title: str, entries: Sequence[list[str]], most: int) -> list[str]:
 
 def _blocker(blocker: Blocker) -> list[str]:
     saved = blocker.partitions_saved
-    gain = f"costs {words.plural(saved, 'partition')}" if saved else "splits nothing by itself"
-    count = words.plural(len(blocker.nodes), "node")
+    gain = f"costs {phrases.plural(saved, 'partition')}" if saved else "splits nothing by itself"
+    count = phrases.plural(len(blocker.nodes), "node")
     return [
-        _clip(f"  {blocker.op_type} holds back {count}: {gain} ({words.some(blocker.nodes, 1)})"),
+        _clip(f"  {blocker.op_type} holds back {count}: {gain} ({phrases.some(blocker.nodes, 1)})"),
         _wrap(f"why: {blocker.cause}", 4, 2),
         _wrap(f"next: {blocker.next_step}", 4, 2),
     ]

@@ -6,21 +6,14 @@ from typing import Any, NamedTuple
 import onnxruntime as ort
 
 from onnx_inlay import memory
+from onnx_inlay.artifact.manifest import Manifest
 from onnx_inlay.errors import ArtifactError, ModelError
-from onnx_inlay.formats.artifact import Manifest
-from onnx_inlay.formats.sessions import (
-    CONTEXT_PATH,
-    DISABLE_PREPACKING,
-    WEIGHTS_FOLDER,
-    explain_refusal,
-    is_ort_error,
-    plain_message,
-    wants_custom_ops,
-)
 from onnx_inlay.formats.source import Source, StrPath
+from onnx_inlay.ort.errors import explain_refusal, is_ort_error, plain_message, wants_custom_ops
+from onnx_inlay.ort.sessions import CONTEXT_PATH, DISABLE_PREPACKING, WEIGHTS_FOLDER
 from onnx_inlay.runtime import entries, routes
 from onnx_inlay.runtime.options import CallerOptions, configured, lent
-from onnx_inlay.runtime.packed import NotCachedError, PackedCache
+from onnx_inlay.runtime.packed_cache import NotCachedError, PackedCache
 from onnx_inlay.runtime.routes import Layout, Observation, Route
 from onnx_inlay.runtime.summary import Summary, summarise
 from onnx_inlay.storage.stamps import file_digest, stamp

@@ -11,8 +11,9 @@ from onnxruntime.capi import _pybind_state as native
 
 from onnx_inlay.formats import numbers as pb
 from onnx_inlay.formats.elements import BOOL
-from onnx_inlay.formats.sessions import NO_OPTIMISATION, ONLY_FATAL, WEIGHTS_FOLDER, is_ort_error
 from onnx_inlay.formats.wire import encode
+from onnx_inlay.ort.errors import is_ort_error
+from onnx_inlay.ort.sessions import NO_OPTIMISATION, ONLY_FATAL, WEIGHTS_FOLDER
 from onnx_inlay.runtime import entries
 from onnx_inlay.runtime.settings import Settings, entry
 from onnx_inlay.runtime.summary import Summary

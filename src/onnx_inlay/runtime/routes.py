@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from onnx_inlay.formats.sessions import WEIGHTS_FOLDER
 from onnx_inlay.formats.source import Source
+from onnx_inlay.ort.sessions import WEIGHTS_FOLDER
 from onnx_inlay.runtime import entries
 
 
@@ -34,6 +34,8 @@ class Observation(NamedTuple):
 
 
 BUFFER = "buffer"
+PACKED_MODEL, PACKED_WEIGHTS = "model.onnx", "weights"
+"""The files of an entry in the packed cache."""
 
 
 def from_files(source: Source) -> Route:

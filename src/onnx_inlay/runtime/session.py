@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
-from onnx_inlay.formats.sessions import CONTEXT_PATH, WEIGHTS_FOLDER
 from onnx_inlay.formats.source import Source, StrPath
+from onnx_inlay.ort.sessions import CONTEXT_PATH, WEIGHTS_FOLDER
 from onnx_inlay.runtime import entries
 from onnx_inlay.runtime.loading import Loaded, Loader, Request
 from onnx_inlay.runtime.settings import Settings, entry

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from onnx_inlay.formats.artifact import MANIFEST_KEY
+from onnx_inlay.artifact.manifest import MANIFEST_KEY
 from onnx_inlay.formats.source import Source, needed_sizes
 from onnx_inlay.storage.stamps import digest, stamp
 from onnx_inlay.storage.store import Store, key

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 
 from onnx_inlay.formats.source import Skeleton
+from onnx_inlay.ort.sessions import Feed
 
-Feed = dict[str, Any]
 Host = Literal["npu", "emulator", "compile-only"]
 """Where this machine runs compiled models, if it can."""
 

@@ -7,7 +7,7 @@ from typing import Any
 import onnxruntime as ort
 
 from onnx_inlay.errors import TargetError
-from onnx_inlay.formats.sessions import plain_message
+from onnx_inlay.ort.errors import plain_message
 
 PROVIDER = "QNNExecutionProvider"
 _registering = threading.Lock()

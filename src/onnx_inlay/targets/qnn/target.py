@@ -10,16 +10,11 @@ import numpy as np
 import onnxruntime as ort
 
 from onnx_inlay.errors import TargetError
-from onnx_inlay.formats.sessions import (
-    CONTEXT_PATH,
-    ONLY_FATAL,
-    literal_options,
-    plain_message,
-    run_feeds,
-)
 from onnx_inlay.formats.source import Skeleton
-from onnx_inlay.targets.protocol import Feed, Group, Host, node_name
-from onnx_inlay.targets.qnn import answers, plugin
+from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.sessions import CONTEXT_PATH, ONLY_FATAL, Feed, literal_options, run_feeds
+from onnx_inlay.targets.protocol import Group, Host, node_name
+from onnx_inlay.targets.qnn import log_parser, plugin
 from onnx_inlay.targets.qnn.chips import KNOWN_CHIPS, find_chip
 
 _VERBOSE, _ERROR = 0, 3
@@ -66,7 +61,7 @@ class Qnn:
         errors: list[str] = []
 
         def listen(severity: int, _category: str, _id: str, _place: str, message: str) -> None:
-            if answers.is_relevant(message):
+            if log_parser.is_relevant(message):
                 messages.append(message)
             elif severity >= _ERROR:
                 errors.append(message)
@@ -76,12 +71,12 @@ class Qnn:
             ort.InferenceSession(piece.model, options, enable_fallback=False)
         except Exception as error:
             # It ends with "requires compilation" as soon as the plugin has taken any node.
-            if not answers.groups_in_log(messages):
+            if not log_parser.groups_in_log(messages):
                 raise RuntimeError(plain_message(error)) from None
         finally:
             ort.set_default_logger_callback(None)
             ort.set_default_logger_severity(_ERROR)
-        if not (groups := answers.groups_in_log(messages)) and errors:
+        if not (groups := log_parser.groups_in_log(messages)) and errors:
             raise TargetError(self._cannot_start(plain_message(errors[-1])))
         return groups
 
@@ -96,7 +91,7 @@ class Qnn:
         ort.InferenceSession(piece.model, options, enable_fallback=False)
         if not trace.exists():  # the plugin took nothing
             return []
-        fusions = answers.fusions_in_trace(json.loads(trace.read_bytes()))
+        fusions = log_parser.fusions_in_trace(json.loads(trace.read_bytes()))
         trace.unlink()
         return fusions
 

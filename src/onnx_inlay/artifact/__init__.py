@@ -1,0 +1,1 @@
+"""What is stored: the manifest, the plan, and the files that hold them."""

@@ -1,0 +1,91 @@
+"""Splice built pieces and CPU nodes into one model, with side files for contexts and weights."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx_inlay.artifact.manifest import MANIFEST_KEY, PLAN_KEY, Manifest
+from onnx_inlay.artifact.plan import Plan
+from onnx_inlay.compiler.ir.order import drop_unused
+from onnx_inlay.compiler.partition.cut import Cut
+from onnx_inlay.compiler.prepare.prepared import Prepared
+from onnx_inlay.compiler.workshop import Built, Workshop
+from onnx_inlay.formats import schema
+from onnx_inlay.formats.names import name_uniquely
+from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
+from onnx_inlay.formats.source import Source
+from onnx_inlay.formats.writer import side_file_name, write_weights
+
+_CONTEXT_DOMAIN = "com.microsoft"
+
+
+def assemble(
+    prepared: Prepared, cut: Cut, built: Sequence[Built], path: Path, shop: Workshop
+) -> None:
+    """Write all but the plan, which is known only once this has been verified."""
+    graph, model = prepared.graph, ModelProto()
+    model.CopyFrom(graph.model)
+    del model.graph.node[:], model.graph.value_info[:]
+    files: dict[str, tuple[int, str]] = {}
+    for stage, nodes in enumerate(cut.stages):
+        if stage % 2:
+            contexts = _contexts(built[stage // 2].model, path, files, shop)
+            index = sum(map(bool, cut.stages[:stage]))
+            for context in contexts:
+                context.name = f"npu_partition_{index}"
+                inner = (name for name in context.output if name not in graph.outputs)
+                model.graph.value_info.extend(graph.info(name) for name in inner)
+            model.graph.node.extend(contexts)
+            continue
+        for node in graph.with_constants(nodes):
+            model.graph.node.append(graph.nodes[node])
+            model.graph.node[-1].name = next(iter(prepared.origins.names([node])), "")
+    _keep_outputs_alive(model.graph)
+    name_uniquely(model.graph)
+    drop_unused(model.graph)
+    if built and all(opset.domain != _CONTEXT_DOMAIN for opset in model.opset_import):
+        model.opset_import.add(domain=_CONTEXT_DOMAIN, version=1)
+    source = Source.from_buffer(model.SerializeToString(), graph.folder)
+    written, weights = write_weights(source, path.parent, path.stem)
+    if weights:
+        files[weights.name] = weights.stat().st_size, shop.store.fingerprint(weights)
+    target = shop.target
+    manifest = Manifest(target.name, target.soc, target.sdk_version, files, len(built))
+    path.write_bytes(written + _metadata(MANIFEST_KEY, manifest.dumps()))
+
+
+def store_plan(path: Path, plan: Plan) -> None:
+    with path.open("ab") as file:
+        file.write(_metadata(PLAN_KEY, json.dumps(plan.to_dict(), separators=(",", ":"))))
+
+
+def _keep_outputs_alive(graph: GraphProto) -> None:
+    """ONNX Runtime drops a context's output that nothing reads, and the context then fails."""
+    read = {name for node in graph.node for name in schema.reads(node)}
+    read.update(value.name for value in graph.output)
+    contexts = [node for node in graph.node if node.op_type == "EPContext"]
+    for name in (name for node in contexts for name in node.output if name not in read):
+        graph.node.append(schema.make_node("Size", [name], [f"{name}/inlay_unused"]))
+
+
+def _metadata(key: str, value: str) -> bytes:
+    """Protobuf merges concatenated messages, so this adds an entry to a serialised model."""
+    return ModelProto(metadata_props=[{"key": key, "value": value}]).SerializeToString()
+
+
+def _contexts(
+    piece: Path, artifact: Path, files: dict[str, tuple[int, str]], shop: Workshop
+) -> list[NodeProto]:
+    """A piece's EPContext nodes. Their files are copied beside the artifact, and listed."""
+    nodes = list(schema.parse(piece.read_bytes()).graph.node)
+    for node in nodes:
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        in_file = "embed_mode" in attributes and not attributes["embed_mode"].i
+        if in_file and (context := attributes.get("ep_cache_context")) and context.s:
+            original = piece.with_name(context.s.decode())
+            content = shop.store.fingerprint(original)
+            name = side_file_name(artifact.stem, content, "bin")
+            shutil.copyfile(original, artifact.with_name(name))
+            files[name], context.s = (original.stat().st_size, content), name.encode()
+    return nodes

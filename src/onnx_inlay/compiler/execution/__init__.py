@@ -1,0 +1,1 @@
+"""Run the target and the CPU in child processes, and cache what they return."""

@@ -1,0 +1,1 @@
+"""The graph that every stage reads, and what can be learnt from it alone."""

@@ -1,0 +1,158 @@
+"""The prepared model, indexed for the questions that the compiler asks of it."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from onnx_inlay.feeds.interface import show_shape
+from onnx_inlay.formats import schema
+from onnx_inlay.formats.elements import ELEMENTS, TENSOR_TYPES, bits
+from onnx_inlay.formats.schema import ModelProto, NodeProto, Shape, ValueInfoProto
+
+QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+class Value(NamedTuple):
+    type: str
+    """As ONNX Runtime prints it, such as "tensor(float)"."""
+    shape: Shape | None
+    observed: tuple[int, ...] | None = None
+    """Its shape in one run, where `shape` is not fixed."""
+
+    @property
+    def element(self) -> int:
+        return TENSOR_TYPES.get(self.type, 0)
+
+    @property
+    def fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def dims(self) -> list[int]:
+        """For estimates. A size that is neither known nor observed counts as one."""
+        return [size if isinstance(size, int) else 1 for size in self.observed or self.shape or ()]
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.dims)
+
+    @property
+    def size(self) -> int:
+        return (self.elements * bits(self.element) + 7) // 8
+
+    def __str__(self) -> str:
+        if not self.element:
+            return self.type
+        return ELEMENTS[self.element].name + show_shape(self.shape)
+
+
+def is_random(node: NodeProto) -> bool:
+    inner = (inner for body in schema.subgraphs(node) for inner in body.node)
+    may_train = node.op_type == "Dropout" and any(node.input[2:])
+    return node.op_type.startswith(_RANDOM) or may_train or any(map(is_random, inner))
+
+
+def constant_nodes(model: ModelProto) -> set[int]:
+    """Nodes that give the same result on every run."""
+    constants = schema.initializer_names(model.graph) - {value.name for value in model.graph.input}
+    found = set()
+    for index, node in enumerate(model.graph.node):
+        if constants.issuperset(schema.reads(node)) and not is_random(node):
+            constants.update(node.output)
+            found.add(index)
+    return found
+
+
+class Graph:
+    """Nodes are numbered in execution order.
+
+    A node is *live* unless it is part of a chain of constants. Each chain has one reader, its
+    owner, and goes wherever the owner goes.
+    """
+
+    def __init__(
+        self,
+        model: ModelProto,
+        folder: Path,
+        values: dict[str, Value],
+        digests: Mapping[str, str],
+    ) -> None:
+        self.model, self.folder, self.values, self.digests = model, folder, values, digests
+        self.nodes = list(model.graph.node)
+        self.reads = [schema.reads(node) for node in self.nodes]
+        self.writes = [[name for name in node.output if name] for node in self.nodes]
+        self.outputs = {value.name for value in model.graph.output}
+        self.producer = {name: n for n, names in enumerate(self.writes) for name in names}
+        self.consumers: dict[str, list[int]] = {}
+        for node, names in enumerate(self.reads):
+            for name in names:
+                self.consumers.setdefault(name, []).append(node)
+        inputs = {value.name for value in model.graph.input}
+        self.initializers = {t.name: t for t in model.graph.initializer if t.name not in inputs}
+        self.constant_nodes = constant_nodes(model)
+        self.owner: dict[int, int] = {}
+        self._chains: dict[int, list[int]] = {}
+        for node in sorted(self.constant_nodes, reverse=True):
+            owners = {self.owner.get(reader, reader) for reader in self.successors(node)}
+            if len(owners) == 1 and self.outputs.isdisjoint(self.writes[node]):
+                self.owner[node] = owner = owners.pop()
+                self._chains.setdefault(owner, []).append(node)
+        self.live = [node for node in range(len(self.nodes)) if node not in self.owner]
+
+    def successors(self, node: int) -> list[int]:
+        return [reader for name in self.writes[node] for reader in self.consumers.get(name, ())]
+
+    def is_constant(self, name: str) -> bool:
+        return name in self.initializers or self.producer.get(name) in self.owner
+
+    def is_qdq(self, node: int) -> bool:
+        return self.nodes[node].op_type in (QUANTISE, DEQUANTISE)
+
+    def centre(self, nodes: Iterable[int]) -> int:
+        """The node that a unit is named after."""
+        return min(nodes, key=lambda node: (node in self.owner, self.is_qdq(node), node))
+
+    def only_live(self, nodes: Iterable[int]) -> list[int]:
+        return [node for node in nodes if node not in self.owner]
+
+    def with_constants(self, nodes: Iterable[int]) -> list[int]:
+        return sorted({n for node in nodes for n in (node, *self._chains.get(node, ()))})
+
+    def boundary(self, nodes: Collection[int]) -> tuple[list[str], list[str]]:
+        """The values that enter these nodes at run time, and those that leave them."""
+        members = set(nodes)
+        entering = {
+            name: None
+            for node in nodes
+            for name in self.reads[node]
+            if not self.is_constant(name) and self.producer.get(name) not in members
+        }
+        leaving = [
+            name
+            for node in self.only_live(nodes)
+            for name in self.writes[node]
+            if name in self.outputs or not members.issuperset(self.consumers.get(name, ()))
+        ]
+        return list(entering), leaving
+
+    def units(self, nodes: Iterable[int]) -> list[list[int]]:
+        """Each of these nodes with the DQ nodes that feed it and the Q nodes that it feeds."""
+        members = set(nodes)
+        units: dict[int, list[int]] = {}
+        for node in sorted(members):
+            op_type, centre = self.nodes[node].op_type, None
+            if op_type == DEQUANTISE and len(readers := self.successors(node)) == 1:
+                centre = readers[0]
+            elif op_type == QUANTISE:
+                centre = self.producer.get(self.reads[node][0])
+            joins = centre is not None and centre in members and not self.is_qdq(centre)
+            units.setdefault(centre if joins and centre is not None else node, []).append(node)
+        return [units[centre] for centre in sorted(units)]
+
+    def info(self, name: str, alias: str | None = None) -> ValueInfoProto:
+        value = self.values[name]
+        if not value.element:
+            return ValueInfoProto(name=alias or name)
+        return schema.tensor_info(alias or name, value.element, value.shape)

@@ -1,0 +1,166 @@
+"""Why a node is on the CPU, and what its owner could do about it."""
+
+import re
+from typing import NamedTuple
+
+from onnx_inlay.compiler.ir.graph import Graph, is_random
+from onnx_inlay.compiler.ir.provenance import Origins
+from onnx_inlay.feeds.interface import Sizes, free_dimension_error
+from onnx_inlay.formats import schema
+from onnx_inlay.formats.elements import BOOL, DOUBLE, ELEMENTS, INT64, STRING
+from onnx_inlay.formats.schema import AttributeProto
+
+
+class Reason(NamedTuple):
+    cause: str
+    next_step: str
+    blocks: bool = True
+    """False where the CPU is simply the better place."""
+    root: int | None = None
+    """The node that others inherit this reason from."""
+
+
+_TO_THE_ENDS = "or move it to the start or end of the model, where it splits no partition."
+_HIGHEST_USUAL_RANK = 5
+_MOST_SHOWN = 6
+
+UNMENTIONED = Reason(
+    "the plugin gave no verdict on it, as ONNX Runtime rewrote it first",
+    f"Write it with basic ops, {_TO_THE_ENDS}",
+)
+DECLINED = Reason(
+    "the plugin accepted it in the whole model, but not in its partition",
+    "Remove the CPU node next to it, or use a type that can cross: float, int32 or quantised.",
+)
+CONSTANT = Reason("it computes a constant", "Nothing to change.", blocks=False)
+AT_THE_CUT = Reason(
+    "it converts for a CPU neighbour, so that the smaller quantised tensor crosses",
+    "Nothing to change.",
+    blocks=False,
+)
+IDLE = Reason(
+    "its partition would only move, cast or quantise data",
+    "Pass --keep-idle to keep such partitions on the NPU.",
+    blocks=False,
+)
+OVER_LIMIT = Reason(
+    "its partition is not among those with the most compute",
+    "Raise --max-partitions.",
+    blocks=False,
+)
+
+
+def pinned(pattern: str) -> Reason:
+    return Reason(f"pinned by --cpu {pattern}", "Drop that flag.")
+
+
+def repaired(fault: str) -> Reason:
+    return Reason(
+        f"moved by a repair: {fault}",
+        "Write it another way, or report it with the model that --save-failures DIR writes.",
+    )
+
+
+def refused(graph: Graph, node: int, refusal: str) -> Reason:
+    """The plugin's own words, with the likeliest cure. The cure is a hint, never a verdict."""
+    op_type = graph.nodes[node].op_type
+    values = [graph.values[name] for name in (*graph.reads[node], *graph.writes[node])]
+    data = values[0]
+    if re.search(r"of type .*not supported|filtered off", refusal, re.IGNORECASE):
+        step = f"Write {op_type} with other ops, {_TO_THE_ENDS}"
+    elif re.search("dynamic|constant|initializer|static", refusal, re.IGNORECASE):
+        step = f"Make the input that the plugin names a constant, {_TO_THE_ENDS}"
+    elif max(len(value.dims) for value in values) > _HIGHEST_USUAL_RANK:
+        step = f"Reshape its tensors to at most {_HIGHEST_USUAL_RANK} dimensions."
+    elif data.element in (INT64, DOUBLE, BOOL):
+        step = f"Try float or int32 in place of {ELEMENTS[data.element].name}, {_TO_THE_ENDS}"
+    else:
+        step = f"Try {op_type} with other attributes, ranks or types, {_TO_THE_ENDS}"
+    return Reason(f"the plugin refuses it: {refusal}", step)
+
+
+def ineligible(graph: Graph, origins: Origins, sizes: Sizes) -> dict[int, Reason]:
+    """The nodes that no target is asked about. Raises if a flag would have saved any."""
+    # Where each value's unknown size comes from: an input's name, or a node.
+    roots: dict[str, str | int] = {v.name: v.name for v in graph.model.graph.input}
+    reasons: dict[int, Reason] = {}
+    first_reader: dict[str, int] = {}
+    for index in graph.live:
+        names = [n for n in (*graph.reads[index], *graph.writes[index]) if not graph.is_constant(n)]
+        unfixed = [name for name in names if not graph.values[name].fixed]
+        inherited = [roots[name] for name in unfixed if name in roots]
+        root = min(inherited, key=lambda root: isinstance(root, str), default=index)
+        roots |= {name: root for name in unfixed if name not in roots}
+        if reason := _by_nature(graph, index, names):
+            reasons[index] = reason
+        elif root in sizes.undecided:
+            raise free_dimension_error(sizes)
+        elif isinstance(root, str):
+            reasons[index] = Reason(
+                f"its shape follows a free dimension of input {root!r}",
+                "Give that dimension a size with --dim or --shape.",
+                root=first_reader.setdefault(root, index),
+            )
+        elif unfixed:
+            start = " ".join([graph.nodes[root].op_type, *map(repr, origins.names([root])[:1])])
+            reasons[index] = Reason(
+                f"its shape depends on the data, from {start} on",
+                "Pad that node's output to a fixed size, or split the model there.",
+                root=root,
+            )
+    return reasons
+
+
+def _by_nature(graph: Graph, index: int, names: list[str]) -> Reason | None:
+    node = graph.nodes[index]
+    if any(schema.subgraphs(node)):
+        return Reason(
+            "control flow runs on the CPU, with all that is in its bodies",
+            "Export one branch or an unrolled loop, or make the condition a constant.",
+        )
+    if index in graph.constant_nodes:
+        return CONSTANT
+    if is_random(node):
+        return Reason(
+            "it is random, so an NPU's result could not be checked",
+            "Pass the random values in as an input.",
+        )
+    for value in (graph.values[name] for name in names):
+        if value.element in (0, STRING):
+            return Reason(
+                f"it handles {value.type}, and an NPU takes only numeric tensors",
+                "Do this step outside the model.",
+            )
+        if not ELEMENTS[value.element].numpy:
+            return Reason(
+                f"it handles {value.type} at run time, which cannot cross to the NPU",
+                "Use float, float16, or 8- or 16-bit integers for activations.",
+            )
+    return None
+
+
+def describe(graph: Graph, index: int) -> str:
+    """A node's types, shapes and attributes, which make a refusal understandable."""
+    node = graph.nodes[index]
+    inputs = [
+        ("constant " if graph.is_constant(name) else "") + str(graph.values[name])
+        for name in node.input
+        if name
+    ]
+    outputs = [str(graph.values[name]) for name in graph.writes[index]]
+    attributes = [f"{a.name}={shown}" for a in node.attribute if (shown := _attribute(a))]
+    settings = f"; {', '.join(attributes)}" if attributes else ""
+    return f"{node.op_type}({_few(inputs)}{settings}) -> {_few(outputs)}"
+
+
+def _few(items: list[str]) -> str:
+    return ", ".join(items[:_MOST_SHOWN] + ["..."] * (len(items) > _MOST_SHOWN))
+
+
+def _attribute(attribute: AttributeProto) -> str | None:
+    return {
+        AttributeProto.INT: str(attribute.i),
+        AttributeProto.FLOAT: f"{attribute.f:g}",
+        AttributeProto.STRING: attribute.s[:40].decode(errors="replace"),
+        AttributeProto.INTS: f"[{_few([str(value) for value in attribute.ints[:9]])}]",
+    }.get(attribute.type)

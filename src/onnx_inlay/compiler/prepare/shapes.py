@@ -1,0 +1,51 @@
+"""Learn every value's type and shape from ONNX Runtime. ONNX's inference stops at contrib ops."""
+
+from pathlib import Path
+from typing import Any
+
+from onnxruntime.capi import _pybind_state as native
+
+from onnx_inlay.compiler.ir.graph import Value
+from onnx_inlay.formats import schema
+from onnx_inlay.formats.elements import ELEMENTS
+from onnx_inlay.formats.schema import ModelProto
+from onnx_inlay.formats.source import Skeleton
+from onnx_inlay.ort.sessions import literal_options
+
+_RANK = "/inlay_rank"
+
+
+def resolve(model: ModelProto, folder: Path) -> Any:
+    """Have ONNX Runtime check and type the graph. It looks for no kernel and reads no weight."""
+    skeleton = Skeleton(model.SerializeToString(), folder)
+    return native.InferenceSession(literal_options(skeleton), skeleton.model, False, False)
+
+
+def infer_values(model: ModelProto, folder: Path) -> dict[str, Value]:
+    probe = ModelProto()
+    probe.CopyFrom(model)
+    graph = probe.graph
+    outputs = {value.name for value in graph.output}
+    written = [name for node in graph.node for name in node.output if name]
+    for name in (name for name in written if name not in outputs):
+        graph.output.add(name=name)
+    session = resolve(probe, folder)
+    found = (*session.inputs_meta, *session.overridable_initializers, *session.outputs_meta)
+    values = {value.name: Value(value.type, _shape(value.shape)) for value in found}
+    # A scalar and a tensor of unknown rank both show as []. Their own shapes' shapes differ.
+    if unclear := [name for name, value in values.items() if value.element and not value.shape]:
+        for name in unclear:
+            graph.node.append(schema.make_node("Shape", [name], [name + _RANK]))
+            graph.output.add(name=name + _RANK)
+        if all(opset.domain not in ("", "ai.onnx") for opset in probe.opset_import):
+            probe.opset_import.add(domain="", version=13)
+        ranks = {value.name: value.shape for value in resolve(probe, folder).outputs_meta}
+        values |= {n: values[n]._replace(shape=None) for n in unclear if ranks[n + _RANK] != [0]}
+    for tensor in graph.initializer:
+        element = ELEMENTS[tensor.data_type].name if tensor.data_type in ELEMENTS else "unknown"
+        values[tensor.name] = Value(f"tensor({element})", tuple(tensor.dims))
+    return values
+
+
+def _shape(sizes: list[int | str | None]) -> schema.Shape:
+    return tuple(None if size in (-1, "") else size for size in sizes)

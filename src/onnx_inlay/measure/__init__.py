@@ -1,0 +1,1 @@
+"""`inlay bench` and `inlay run`, which try a user's model."""

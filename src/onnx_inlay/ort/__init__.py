@@ -1,0 +1,1 @@
+"""What every layer needs of ONNX Runtime: session options, running, and its errors."""

@@ -1,0 +1,53 @@
+"""Hand a skeleton to ONNX Runtime."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import onnxruntime as ort
+
+from onnx_inlay.formats.source import Skeleton
+
+Feed = dict[str, Any]
+"""Values by name: a model's inputs, or its outputs."""
+
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+DISABLE_PREPACKING = "session.disable_prepacking"
+CONTEXT_PATH = "ep.context_file_path"
+NO_OPTIMISATION = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+ONLY_FATAL = 4
+
+
+def literal_options(skeleton: Skeleton) -> Any:
+    """Options that run a graph just as it is written, and log nothing: errors are raised."""
+    options = ort.SessionOptions()
+    options.graph_optimization_level = NO_OPTIMISATION
+    options.log_severity_level = ONLY_FATAL
+    options.add_session_config_entry(DISABLE_PREPACKING, "1")
+    # Planned reuse trusts declared shapes, and an arena would hold on to every temporary.
+    options.enable_mem_reuse = options.enable_cpu_mem_arena = False
+    options.add_session_config_entry(WEIGHTS_FOLDER, str(skeleton.folder))
+    return options
+
+
+def open_literally(skeleton: Skeleton) -> Any:
+    return ort.InferenceSession(skeleton.model, literal_options(skeleton), enable_fallback=False)
+
+
+def run_feeds(session: Any, feeds: Iterable[Mapping[str, Any]]) -> list[Feed]:
+    """Each feed's outputs by name. Values that the model does not take are left out."""
+    inputs = {v.name for v in (*session.get_inputs(), *session.get_overridable_initializers())}
+    outputs = [value.name for value in session.get_outputs()]
+    results = (session.run(None, {k: feed[k] for k in inputs & feed.keys()}) for feed in feeds)
+    return [dict(zip(outputs, result, strict=True)) for result in results]
+
+
+def signature(session: Any) -> dict[str, list[tuple[Any, ...]]]:
+    """All that a session tells its caller about the model."""
+    values = {
+        "inputs": session.get_inputs(),
+        "overridable": session.get_overridable_initializers(),
+        "outputs": session.get_outputs(),
+    }
+    told = {role: [(v.name, v.type, v.shape) for v in found] for role, found in values.items()}
+    meta = session.get_modelmeta()
+    return told | {"metadata": [(n, getattr(meta, n)) for n in dir(meta) if not n.startswith("_")]}

@@ -1,0 +1,105 @@
+"""Phrases that the terminal view and the page share."""
+
+from collections import Counter
+
+from onnx_inlay.artifact.plan import Plan, Repair
+
+_EXACT = 200.0
+_SLIGHT_SHARE = 0.001
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def size(count: float) -> str:
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def work(macs: float) -> str:
+    return _scaled(macs, 1000, ("MACs", "kMACs", "MMACs", "GMACs", "TMACs"))
+
+
+def decibels(snr_db: float) -> str:
+    return "an exact match" if snr_db >= _EXACT else f"{snr_db:.1f} dB"
+
+
+def share(part: int, whole: int) -> str:
+    """Never rounds to all or nothing."""
+    if part in (0, whole):
+        return "100%" if part else "0%"
+    percent = 100 * part / whole
+    return "<0.1%" if percent < 0.1 else ">99.9%" if percent > 99.9 else f"{percent:.1f}%"
+
+
+def verdict(plan: Plan) -> str:
+    if not (on_npu := plan.npu_partitions):
+        verb = "can run" if plan.blockers else "runs"
+        return f"Nothing {verb} on the NPU: every node is on the CPU."
+    macs = [sum(partition.macs for partition in side) for side in (on_npu, plan.partitions)]
+    nodes = sum(len(partition.nodes) for partition in on_npu)
+    return (
+        f"The NPU takes {share(*macs)} of the estimated compute "
+        f"({nodes:,} of {plural(len(plan.nodes), 'node')}) in {plural(len(on_npu), 'partition')}. "
+        f"{size(boundary_bytes(plan))} cross its boundaries in each run."
+    )
+
+
+def notes(plan: Plan) -> list[str]:
+    """The plan's own, and a way to drop partitions that hold next to no work."""
+    least = _SLIGHT_SHARE * sum(part.macs for part in plan.partitions)
+    slight = sum(part.macs < least for part in plan.npu_partitions)
+    if not (slight and (kept := len(plan.npu_partitions) - slight)):
+        return plan.notes
+    return [
+        *plan.notes,
+        f"--max-partitions {kept} would drop {plural(slight, 'partition')} "
+        f"with under {_SLIGHT_SHARE:.1%} of the compute{' each' * (slight > 1)}.",
+    ]
+
+
+def boundary_bytes(plan: Plan) -> int:
+    return sum(part.input_bytes + part.output_bytes for part in plan.npu_partitions)
+
+
+def verification(plan: Plan) -> str:
+    if (found := plan.verification) is None:
+        return "This is a plan: nothing was built or verified."
+    if found.status != "verified":
+        return f"Built, but not verified: {found.reason}."
+    where = (
+        f"on the {'NPU' if found.host == 'npu' else found.host}"
+        if plan.npu_partitions
+        else "on the CPU"
+    )
+    score = "" if found.snr_db is None else f": {decibels(found.snr_db)} against the source"
+    caveat = f" Note that {found.reason}." if found.reason else ""
+    return f"Verified {where} with {found.inputs}{score}.{caveat}"
+
+
+def fusion_counts(plan: Plan) -> dict[str, str]:
+    """For each kind: how many have each status, and how many unit-by-unit scheduling splits."""
+    counts: dict[str, Counter[str]] = {}
+    for fusion in plan.fusions:
+        counts.setdefault(fusion.kind, Counter())[fusion.status] += 1
+    split = Counter(fusion.kind for fusion in plan.fusions if fusion.split_by_units)
+    return {
+        kind: ", ".join(f"{count} {status}" for status, count in found.most_common())
+        + (f"; unit by unit, {split[kind]} would have been split" if split[kind] else "")
+        for kind, found in sorted(counts.items(), key=lambda item: -item[1].total())
+    }
+
+
+def repair(found: Repair) -> str:
+    places = f", in {found.copies} places" if found.copies > 1 else ""
+    return f"{found.fault}; {found.cure}{places}"
+
+
+def some(names: list[str], most: int = 3) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def _scaled(count: float, step: int, units: tuple[str, ...]) -> str:
+    power = sum(count >= step**exponent for exponent in range(1, len(units)))
+    return f"{count / step**power:.1f} {units[power]}" if power else f"{count:.0f} {units[0]}"

@@ -1,0 +1,103 @@
+"""The packed cache: a model as ONNX Runtime optimised and packed it, ready to be mapped."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnxruntime as ort
+from numpy._core._multiarray_umath import __cpu_features__
+
+from onnx_inlay.formats.source import Source
+from onnx_inlay.runtime.routes import PACKED_MODEL, PACKED_WEIGHTS, Layout, Route
+from onnx_inlay.runtime.settings import Settings
+from onnx_inlay.runtime.summary import Summary
+from onnx_inlay.storage.store import Entry, Store, key
+
+
+class NotCachedError(Exception):
+    """Why this load goes without the cache. It ends up in the memory report."""
+
+
+class PackedCache:
+    """The entry for one model under one set of options."""
+
+    def __init__(
+        self, store: Store, source: Source, summary: Summary, settings: Settings, off: Sequence[str]
+    ) -> None:
+        self._store, self._source, self._summary = store, source, summary
+        self._settings, self._disabled_optimizers = settings.graph_changing(), sorted(off)
+        self._name = self._key(summary.digest)
+
+    def route(self) -> tuple[Route, bool]:
+        """Find or build the entry. Also says whether this call built it."""
+        entry, built = self._find(), False
+        if entry is None:
+            try:
+                with self._store.lock(self._name):
+                    if built := (entry := self._find()) is None:
+                        entry = self._build()
+                assert entry is not None
+                self._store.evict(spare=entry.folder)
+            except OSError as error:
+                raise NotCachedError(f"the cache cannot be written: {error}") from None
+        if refusal := entry.data.get("refusal"):
+            raise NotCachedError(refusal)
+        ranges = {os.path.realpath(entry.folder / PACKED_WEIGHTS): entry.data["ranges"]}
+        layout = Layout(ranges, 0, entry.data["copies"], entry.data["nodes"])
+        return Route(str(entry.folder / PACKED_MODEL), {}, layout, level=0), built
+
+    def _key(self, content: str) -> str:
+        files = self._source.find(self._summary.external)
+        external = {location: self._store.fingerprint(path) for location, path in files.items()}
+        options = self._settings, self._disabled_optimizers
+        return key("packed", content, external, options, ort.get_build_info(), _machine())
+
+    def _find(self) -> Entry | None:
+        entry = self._store.get(self._name)
+        limit_was_raised = entry and 0 < entry.data.get("needs", 0) <= self._store.limit
+        return None if limit_was_raised else entry
+
+    def _build(self) -> Entry:
+        import shutil
+
+        from onnx_inlay.isolation import ChildError, call_in_child
+        from onnx_inlay.runtime.packed_entry import pack
+
+        source, size = self._source, self._summary.weight_bytes
+        if size > self._store.limit:
+            raise NotCachedError(_TOO_LARGE)
+        if shutil.disk_usage(self._store.root).free < size * (2 if source.path else 3):
+            raise NotCachedError(f"the disk that holds {self._store.root} is too full")
+        with self._store.scratch() as scratch:
+            (folder := scratch / "entry").mkdir()
+            if (path := source.path) is None:
+                (path := scratch / "buffer").write_bytes(source.data)
+            job = (path, source.folder, self._settings, self._disabled_optimizers, folder)
+            try:
+                data = call_in_child(pack, *job)
+            except ChildError as error:
+                raise NotCachedError(f"building its entry failed: {error}") from None
+            if self._key(self._store.fingerprint(path)) != self._name:
+                raise NotCachedError("the model changed while its entry was being built")
+            if (needs := sum(file.stat().st_size for file in folder.iterdir())) > self._store.limit:
+                data = {"refusal": _TOO_LARGE, "needs": needs}
+            if "refusal" in data:  # published all the same, so that later loads don't try again
+                for file in folder.iterdir():
+                    file.unlink()
+            return self._store.publish(self._name, folder, source.given, data)
+
+
+_TOO_LARGE = "its entry would be larger than INLAY_CACHE_LIMIT"
+
+
+def _machine() -> list[str]:
+    """A graph saved for one kind of CPU gives wrong answers on another, without an error."""
+    traits = [ort.__version__, platform.machine(), os.environ.get("PROCESSOR_IDENTIFIER", "")]
+    traits += (name for name, present in __cpu_features__.items() if present)
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open("rb") as lines:
+        # NumPy doesn't know every extension that ONNX Runtime uses, such as AMX.
+        flags = (line.decode() for line in lines if line.startswith((b"flags", b"Features")))
+        traits.append(next(flags, ""))
+    return traits
