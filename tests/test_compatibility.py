@@ -84,6 +84,19 @@ def test_a_plan_in_format_1_opens_whole_with_the_same_keys():
     assert "in 2 partitions" in text.overview(plan)
 
 
+def test_a_stored_plan_takes_the_default_of_a_field_added_later():
+    extra = [("later", int, dataclasses.field(default=7))]
+    future = dataclasses.make_dataclass("Future", extra, bases=(inlay.Plan,), frozen=True)
+    assert future.from_json(PLAN_FORMAT_1).later == 7
+
+
+@pytest.mark.parametrize("key", ["nodes", "target", "notes"])
+def test_a_plan_that_lacks_a_key_of_format_1_is_damaged(key):
+    partial = {name: value for name, value in json.loads(PLAN_FORMAT_1).items() if name != key}
+    with pytest.raises(inlay.ArtifactError, match="damaged"):
+        inlay.Plan.from_json(json.dumps(partial))
+
+
 def test_a_newer_plan_is_refused():
     with pytest.raises(inlay.ArtifactError, match="format 2"):
         inlay.Plan.from_json(json.dumps({**json.loads(PLAN_FORMAT_1), "format": 2}))

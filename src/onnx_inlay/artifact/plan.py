@@ -1,16 +1,18 @@
-"""A plan: where each node went and why. Reports show it, and artifacts store it as JSON."""
+"""A plan: where each node went and why. Reports show it, and artifacts store it as JSON.
+
+Every field added after format 1 needs a default, which stored plans then take.
+"""
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
-from typing import Any, Literal, Self, TypeVar
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from types import UnionType
+from typing import Any, Literal, Self, cast, get_args, get_origin
 
 from onnx_inlay.errors import ArtifactError
 
 FORMAT = 1
 Device = Literal["npu", "cpu"]
 FusionStatus = Literal["planned", "built", "demoted", "dropped"]
-_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,13 +124,6 @@ class Plan:
     @classmethod
     def from_json(cls, text: str, name: str = "the artifact") -> Self:
         """Read a plan that `--json` printed or an artifact stores."""
-        lists = {
-            "partitions": Partition,
-            "nodes": Node,
-            "fusions": Fusion,
-            "blockers": Blocker,
-            "repairs": Repair,
-        }
         try:
             data = json.loads(text)
             if data["format"] > FORMAT:
@@ -136,15 +131,21 @@ class Plan:
                     f"{name} has a plan in format {data['format']}, and this release reads up to "
                     f"{FORMAT}. Upgrade onnx-inlay."
                 )
-            data |= {key: [_make(kind, row) for row in data[key]] for key, kind in lists.items()}
-            data["target"] = _make(TargetRecord, data["target"])
-            if data["verification"]:
-                data["verification"] = _make(Verification, data["verification"])
-            return _make(cls, data)
+            return cast(Self, _read(cls, data))
         except (ValueError, LookupError, TypeError, RecursionError):
             raise ArtifactError(f"{name} has a damaged plan. Compile it again.") from None
 
 
-def _make(kind: type[_T], data: Mapping[str, Any]) -> _T:
-    """Keys that a later release adds within the same format are ignored."""
-    return kind(**{field.name: data[field.name] for field in fields(kind)})  # type: ignore[arg-type]
+def _read(kind: Any, data: Any) -> Any:
+    """A field that an earlier release lacked takes its default. A later release's is ignored."""
+    if data is None:
+        return None
+    if get_origin(kind) is list:
+        (item,) = get_args(kind)
+        return [_read(item, row) for row in data]
+    if get_origin(kind) is UnionType:
+        return _read(get_args(kind)[0], data)
+    if not (isinstance(kind, type) and is_dataclass(kind)):
+        return data
+    present = (field for field in fields(kind) if field.name in data)
+    return kind(**{field.name: _read(field.type, data[field.name]) for field in present})
