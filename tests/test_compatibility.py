@@ -44,7 +44,7 @@ ERRORS = {
     "CompileError": [inlay.InlayError],
     "VerificationError": [inlay.CompileError],
 }
-PLANNING_FLAGS = "soc dim shape inputs cpu max-partitions keep-idle timeout json"
+PLANNING_FLAGS = "soc dim shape inputs cpu max-partitions keep-idle timeout json verbose"
 FLAGS = {
     "compile": f"output {PLANNING_FLAGS} no-verify min-snr strict save-failures jobs",
     "explain": f"{PLANNING_FLAGS} node html annotate",

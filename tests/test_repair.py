@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnx_inlay as inlay
-from onnx_inlay.compiler import api
+from onnx_inlay.compiler import stages
 from onnx_inlay.targets.protocol import Group
 from tests.support import stock
 from tests.support.compiling import CHIP, Faulty, artifact_of, compiled, cpu_ops, fusions
@@ -206,13 +206,13 @@ def test_rounding_to_integers_is_no_false_alarm(tmp_path):
 
 
 def test_a_fault_in_preparation_does_not_excuse_itself(tmp_path, monkeypatch):
-    real = api.prepare
+    real = stages.prepare
 
-    def spoiling(job, shop, bake, as_written):
-        prepared = real(job, shop, bake, as_written)
-        if not as_written:
+    def spoiling(job, recipe, *devices):
+        prepared = real(job, recipe, *devices)
+        if not recipe.as_written:
             prepared.graph.nodes[-1].op_type = "Sin"
         return prepared
 
-    monkeypatch.setattr(api, "prepare", spoiling)
+    monkeypatch.setattr(stages, "prepare", spoiling)
     assert "changed its answers" in compiled(*dense_model(tmp_path)).notes[0]

@@ -22,6 +22,7 @@ from onnx_inlay.isolation import start_ahead
 )
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Build N pieces at once.")
 @options.as_json
+@options.verbose
 def compile(
     model: Path, output: Path, soc: str, no_verify: bool, as_json: bool, **keywords: Any
 ) -> None:

@@ -16,6 +16,7 @@ from onnx_inlay.cli.output import progress, say, show_json
 @click.option("--html", type=options.PATH, metavar="FILE", help="Write a self-contained page.")
 @click.option("--annotate", type=options.PATH, metavar="OUT.onnx", help="Write notes for Netron.")
 @options.as_json
+@options.verbose
 def explain(
     model: Path,
     soc: str | None,

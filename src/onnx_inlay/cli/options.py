@@ -6,11 +6,21 @@ from typing import Any, TypeVar
 
 import click
 
+from onnx_inlay.cli.output import show_log
+
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
 
 model = click.argument("model", type=PATH)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document only.")
+verbose = click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    callback=lambda _context, _option, wanted: show_log() if wanted else None,
+    help="Log each decision and fallback.",
+)
 one_feed = click.option(
     "--inputs", type=PATH, metavar="FEED.npz", help="Arrays by input name. Default: seeded."
 )

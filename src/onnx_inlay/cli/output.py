@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +20,17 @@ def show_json(value: object) -> None:
 
 def say(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
+
+
+class _Saying(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"log: {record.getMessage()}")
+
+
+def show_log() -> None:
+    logger = logging.getLogger("onnx_inlay")
+    logger.addHandler(_Saying())
+    logger.setLevel(logging.INFO)
 
 
 @contextlib.contextmanager

@@ -7,31 +7,34 @@ from pathlib import Path
 
 from onnx_inlay.artifact.manifest import MANIFEST_KEY, PLAN_KEY, Manifest
 from onnx_inlay.artifact.plan import Plan
+from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.ir.order import drop_unused
 from onnx_inlay.compiler.partition.cut import Cut
-from onnx_inlay.compiler.prepare.prepared import Prepared
-from onnx_inlay.compiler.workshop import Built, Workshop
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
 from onnx_inlay.formats.source import Source
 from onnx_inlay.formats.writer import side_file_name, write_weights
+from onnx_inlay.storage.store import Store
+from onnx_inlay.targets.protocol import Target
 
 _CONTEXT_DOMAIN = "com.microsoft"
 
 
-def assemble(
-    prepared: Prepared, cut: Cut, built: Sequence[Built], path: Path, shop: Workshop
-) -> None:
-    """Write all but the plan, which is known only once this has been verified."""
-    graph, model = prepared.graph, ModelProto()
+def assemble(cut: Cut, built: Sequence[Built], path: Path, target: Target, store: Store) -> None:
+    """Write all but the plan, which is known only once this has been verified.
+
+    `path` is in a staging folder of its own.
+    """
+    for leftover in path.parent.iterdir():  # from a round that failed at the end
+        leftover.unlink()
+    graph, model, pieces = cut.prepared.graph, ModelProto(), iter(built)
     model.CopyFrom(graph.model)
     del model.graph.node[:], model.graph.value_info[:]
     files: dict[str, tuple[int, str]] = {}
-    for stage, nodes in enumerate(cut.stages):
-        if stage % 2:
-            contexts = _contexts(built[stage // 2].model, path, files, shop)
-            index = sum(map(bool, cut.stages[:stage]))
+    for index, (on_npu, nodes) in enumerate(cut.partitions):
+        if on_npu:
+            contexts = _contexts(next(pieces).model, path, files, store)
             for context in contexts:
                 context.name = f"npu_partition_{index}"
                 inner = (name for name in context.output if name not in graph.outputs)
@@ -40,7 +43,7 @@ def assemble(
             continue
         for node in graph.with_constants(nodes):
             model.graph.node.append(graph.nodes[node])
-            model.graph.node[-1].name = next(iter(prepared.origins.names([node])), "")
+            model.graph.node[-1].name = next(iter(cut.prepared.origins.names([node])), "")
     _keep_outputs_alive(model.graph)
     name_uniquely(model.graph)
     drop_unused(model.graph)
@@ -49,8 +52,7 @@ def assemble(
     source = Source.from_buffer(model.SerializeToString(), graph.folder)
     written, weights = write_weights(source, path.parent, path.stem)
     if weights:
-        files[weights.name] = weights.stat().st_size, shop.store.fingerprint(weights)
-    target = shop.target
+        files[weights.name] = weights.stat().st_size, store.fingerprint(weights)
     manifest = Manifest(target.name, target.soc, target.sdk_version, files, len(built))
     path.write_bytes(written + _metadata(MANIFEST_KEY, manifest.dumps()))
 
@@ -75,7 +77,7 @@ def _metadata(key: str, value: str) -> bytes:
 
 
 def _contexts(
-    piece: Path, artifact: Path, files: dict[str, tuple[int, str]], shop: Workshop
+    piece: Path, artifact: Path, files: dict[str, tuple[int, str]], store: Store
 ) -> list[NodeProto]:
     """A piece's EPContext nodes. Their files are copied beside the artifact, and listed."""
     nodes = list(schema.parse(piece.read_bytes()).graph.node)
@@ -84,7 +86,7 @@ def _contexts(
         in_file = "embed_mode" in attributes and not attributes["embed_mode"].i
         if in_file and (context := attributes.get("ep_cache_context")) and context.s:
             original = piece.with_name(context.s.decode())
-            content = shop.store.fingerprint(original)
+            content = store.fingerprint(original)
             name = side_file_name(artifact.stem, content, "bin")
             shutil.copyfile(original, artifact.with_name(name))
             files[name], context.s = (original.stat().st_size, content), name.encode()

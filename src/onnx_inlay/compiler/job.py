@@ -1,5 +1,6 @@
 """What the caller asked for, read and checked before any work starts."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,22 @@ class Policy:
     def __post_init__(self) -> None:
         if self.max_partitions is not None and self.max_partitions < 0:
             raise InputError(f"max_partitions is {self.max_partitions}. Give zero or more.")
+
+
+@dataclass(frozen=True, slots=True)
+class Checks:
+    """How to verify, and what to do about a fault."""
+
+    verify: bool = False
+    min_snr: float | None = None
+    strict: bool = False
+    save_failures: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.min_snr is not None and not (self.verify and math.isfinite(self.min_snr)):
+            raise InputError(
+                "--min-snr needs a number of decibels, and cannot go with --no-verify."
+            )
 
 
 def read_job(

@@ -8,10 +8,11 @@ from onnx_inlay.artifact import plan as record
 from onnx_inlay.compiler.ir.costs import macs, total_macs
 from onnx_inlay.compiler.ir.provenance import Origin
 from onnx_inlay.compiler.job import Job
-from onnx_inlay.compiler.partition.cut import Cut, solve
-from onnx_inlay.compiler.partition.placement import Placement
-from onnx_inlay.compiler.partition.reasons import Reason, describe
-from onnx_inlay.compiler.prepare.prepared import Prepared
+from onnx_inlay.compiler.partition.cut import Cut
+from onnx_inlay.compiler.partition.reasons import describe
+from onnx_inlay.compiler.partition.scheduling import partition_count, solve
+from onnx_inlay.compiler.recipe import Reason, Recipe
+from onnx_inlay.solver import Turn
 from onnx_inlay.targets.protocol import Group, Target
 
 _NOTHING_RUNS = "optimisation removed it, so nothing runs for it"
@@ -25,19 +26,17 @@ class Outcome(NamedTuple):
     verification: record.Verification
 
 
-def account(
+def build_plan(
     job: Job,
     target: Target,
-    prepared: Prepared,
-    placement: Placement,
+    recipe: Recipe,
     cut: Cut,
     outcome: Outcome | None = None,
 ) -> record.Plan:
-    book = _Book(prepared, placement, cut)
+    book = _Book(cut)
     fusions = book.fusions(outcome)
     whole = {n: g.fusion for g, f in fusions if f.status in ("planned", "built") for n in g.nodes}
     nodes = book.nodes(whole)
-    names = prepared.origins.names
     return record.Plan(
         record.FORMAT,
         Path(job.source.name).name,
@@ -47,24 +46,21 @@ def account(
         nodes,
         [fusion for _, fusion in fusions],
         book.blockers(),
-        [
-            record.Repair(f.fault, f.cure, names(f.culprit.nodes), names(f.moved), f.copies)
-            for f in placement.findings
-        ],
+        [record.Repair(f.fault, f.cure, f.nodes, f.moved, f.copies) for f in recipe.findings],
         outcome and outcome.verification,
-        prepared.notes,
+        cut.prepared.notes,
     )
 
 
 class _Book:
-    def __init__(self, prepared: Prepared, placement: Placement, cut: Cut) -> None:
-        self._graph, self._origins = graph, _ = prepared.graph, prepared.origins
-        self._placement, self._cut = placement, cut
-        self._stages = [stage for stage, nodes in enumerate(cut.stages) if nodes] or [0]
+    def __init__(self, cut: Cut) -> None:
+        self._graph, self._origins = graph, _ = cut.prepared.graph, cut.prepared.origins
+        self._placement, self._cut = cut.placement, cut
+        self._stages = cut.partitions or [Turn(False, [])]
         self._partition_of = {
             node: index
             for index, stage in enumerate(self._stages)
-            for node in graph.with_constants(cut.stages[stage])
+            for node in graph.with_constants(stage.nodes)
         }
         # A Q or DQ node is on the CPU for the same reason as its unit's centre.
         self._centre = {n: graph.centre(unit) for unit in graph.units(cut.on_cpu) for n in unit}
@@ -74,15 +70,16 @@ class _Book:
     ) -> list[record.Partition]:
         graph, partitions = self._graph, []
         names: list[list[str]] = [[] for _ in self._stages]
+        scores = iter(outcome.scores if outcome else ())
         for node in nodes:
             names[node.partition].append(node.name)
         for index, stage in enumerate(self._stages):
-            members = self._cut.stages[stage]
+            members = stage.nodes
             entering, leaving = (
                 sum(graph.values[name].size for name in side) for side in graph.boundary(members)
             )
-            score = outcome.scores[stage // 2] if outcome and stage % 2 else None
-            device: record.Device = "npu" if stage % 2 else "cpu"
+            score = next(scores) if outcome and stage.accelerated else None
+            device: record.Device = "npu" if stage.accelerated else "cpu"
             work, snr_db = total_macs(graph, members), score and round(score, 1)
             partitions.append(
                 record.Partition(index, device, names[index], entering, leaving, work, snr_db)
@@ -108,7 +105,7 @@ class _Book:
         elif fate == "removed":
             note = f"folded away, and listed with {first.get(host, 'its reader')}"
         work = macs(graph, host) if first.get(host) == name else 0
-        if self._stages[partition] % 2:
+        if self._stages[partition].accelerated:
             if fate != "removed" and host in self._placement.in_float:
                 note = f"runs in float. In its quantised form, {self._placement.in_float[host]}"
             fusion = fusion_of.get(host) if fate != "removed" else None
@@ -148,6 +145,7 @@ class _Book:
                 rows.append((group, "built", None))
         accepted = set(graph.with_constants(placement.accepted))
         by_unit = solve(graph, accepted, graph.units(accepted), few_bytes=False, constants_too=True)
+        turn_of = {node: index for index, turn in enumerate(by_unit.turns) for node in turn.nodes}
         return [
             (
                 group,
@@ -156,7 +154,7 @@ class _Book:
                     self._origins.names(group.nodes),
                     status,
                     why,
-                    status != "demoted" and len({by_unit.stages[node] for node in group.nodes}) > 1,
+                    status != "demoted" and len({turn_of[node] for node in group.nodes}) > 1,
                 ),
             )
             for group, status, why in sorted(rows, key=lambda row: row[0].nodes[-1])
@@ -187,12 +185,10 @@ class _Book:
             if reason.blocks:
                 named_after = graph.nodes[centre if reason.root is None else reason.root]
                 kinds.setdefault((named_after.op_type, reason), []).append(node)
-        groups = [graph.only_live(group.nodes) for group in self._placement.groups()]
-        groups = [group for group in groups if len(group) > 1]
 
         def count(freed: Sequence[int]) -> int:
             on_npu = {*self._placement.accepted, *freed}
-            return solve(graph, on_npu, groups, few_bytes=False).partition_count
+            return partition_count(graph, self._placement, on_npu)
 
         spare = max(len(self._cut.npu_partitions) - 1, 0)
         now = count(()) if spare else 0

@@ -41,6 +41,14 @@ def run_feeds(session: Any, feeds: Iterable[Mapping[str, Any]]) -> list[Feed]:
     return [dict(zip(outputs, result, strict=True)) for result in results]
 
 
+def run_on_cpu(skeleton: Skeleton, feeds: Iterable[Feed], optimise: bool = False) -> list[Feed]:
+    """With no feeds, this only checks that the CPU has every kernel."""
+    options = literal_options(skeleton)
+    if optimise:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    return run_feeds(ort.InferenceSession(skeleton.model, options, enable_fallback=False), feeds)
+
+
 def signature(session: Any) -> dict[str, list[tuple[Any, ...]]]:
     """All that a session tells its caller about the model."""
     values = {

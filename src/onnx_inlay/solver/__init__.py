@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnx_inlay.solver.cut import cheapest_stages
 from onnx_inlay.solver.graph import Graph, Tensor
 from onnx_inlay.solver.groups import contract_groups
 from onnx_inlay.solver.stages import earliest_stages
 
-__all__ = ["Partitioning", "Schedule", "Tensor", "partition", "schedule"]
+__all__ = ["Partitioning", "Schedule", "Tensor", "Turn", "partition", "schedule"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,17 +22,23 @@ class Partitioning:
     """Indices of the groups that could not stay whole. `supported` placed their members."""
 
 
+class Turn(NamedTuple):
+    """Nodes that one device runs in one go, in execution order."""
+
+    accelerated: bool
+    nodes: list[int]
+
+
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """A stage for every node: even stages run on the CPU, odd ones on the accelerator."""
+    """Every node's turn. The devices alternate, and no turn is empty."""
 
-    stages: list[int]
-    order: list[int]
+    turns: list[Turn]
     demoted: list[int]
 
     @property
     def partition_count(self) -> int:
-        return (max(self.stages, default=0) + 1) // 2
+        return sum(turn.accelerated for turn in self.turns)
 
 
 def partition(
@@ -49,10 +56,7 @@ def partition(
         GraphError: The graph has a cycle, a node is out of range, or groups overlap.
     """
     solved = schedule(supported, tensors, groups)
-    partitions: list[list[int]] = [[] for _ in range(solved.partition_count)]
-    for node in solved.order:
-        if (stage := solved.stages[node]) % 2:
-            partitions[stage // 2].append(node)
+    partitions = [turn.nodes for turn in solved.turns if turn.accelerated]
     return Partitioning(partitions, solved.demoted)
 
 
@@ -63,8 +67,12 @@ def schedule(
     *,
     few_bytes: bool = True,
 ) -> Schedule:
-    """Stage every node. `few_bytes=False` skips the cut, which never changes the stage count."""
+    """`few_bytes=False` skips the cut, which never changes the number of partitions."""
     nodes = Graph.checked(supported, tensors)
     vertices, vertex_of, demoted = contract_groups(nodes, [list(group) for group in groups])
     stages = cheapest_stages(vertices) if few_bytes else earliest_stages(vertices)
-    return Schedule([stages[vertex] for vertex in vertex_of], nodes.order, demoted)
+    # The CPU has the even stages.
+    turns = [Turn(stage % 2 == 1, []) for stage in range(1 + max(stages, default=0))]
+    for node in nodes.order:
+        turns[stages[vertex_of[node]]].nodes.append(node)
+    return Schedule([turn for turn in turns if turn.nodes], demoted)

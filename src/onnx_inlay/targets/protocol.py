@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+import numpy as np
+
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.ort.sessions import Feed
 
 Host = Literal["npu", "emulator", "compile-only"]
 """Where this machine runs compiled models, if it can."""
+Objection = Literal["op", "variable input", "other"]
+"""What a refusal is about: the op itself, an input that must be constant, or anything else."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +25,32 @@ class Group:
     fusion: str | None = None
     """The kind of fusion, or None for a lone unit."""
     refusal: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Arithmetic:
+    """How a target computes, whatever types a model declares."""
+
+    name: str
+    """Of its floats, for people."""
+    dtype: str
+    """NumPy's name for them."""
+    largest_integer: int
+    weight_bits: int
+    """A quantised activation in a weight's place is narrowed to this."""
+
+    @property
+    def largest(self) -> float:
+        return float(np.finfo(self.dtype).max)
+
+    @property
+    def smallest_normal(self) -> float:
+        return float(np.finfo(self.dtype).smallest_normal)
+
+    @property
+    def rounding(self) -> float:
+        """The step between neighbouring floats, relative to their size."""
+        return float(np.finfo(self.dtype).eps)
 
 
 def node_name(position: int) -> str:
@@ -53,6 +83,15 @@ class Target(Protocol):
     @property
     def cache_key(self) -> str:
         """All else that decides what the methods below return."""
+
+    @property
+    def arithmetic(self) -> Arithmetic: ...
+
+    @property
+    def highest_rank(self) -> int:
+        """Of most ops' tensors. It guides advice and rules, and decides nothing."""
+
+    def objection(self, refusal: str) -> Objection: ...
 
     def check(self) -> Host:
         """Start the software for this chip, or raise `TargetError`."""

@@ -81,6 +81,7 @@ class Graph:
     ) -> None:
         self.model, self.folder, self.values, self.digests = model, folder, values, digests
         self.nodes = list(model.graph.node)
+        self._by_name = {node.name: index for index, node in enumerate(self.nodes)}
         self.reads = [schema.reads(node) for node in self.nodes]
         self.writes = [[name for name in node.output if name] for node in self.nodes]
         self.outputs = {value.name for value in model.graph.output}
@@ -100,6 +101,16 @@ class Graph:
                 self.owner[node] = owner = owners.pop()
                 self._chains.setdefault(owner, []).append(node)
         self.live = [node for node in range(len(self.nodes)) if node not in self.owner]
+
+    def names(self, nodes: Iterable[int]) -> tuple[str, ...]:
+        return tuple(self.nodes[node].name for node in nodes)
+
+    def named(self, names: Iterable[str]) -> list[int]:
+        """Those of these nodes that the graph still has."""
+        return [self._by_name[name] for name in names if name in self._by_name]
+
+    def predecessors(self, node: int) -> list[int]:
+        return [self.producer[name] for name in self.reads[node] if name in self.producer]
 
     def successors(self, node: int) -> list[int]:
         return [reader for name in self.writes[node] for reader in self.consumers.get(name, ())]

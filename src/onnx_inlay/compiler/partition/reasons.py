@@ -1,27 +1,15 @@
 """Why a node is on the CPU, and what its owner could do about it."""
 
-import re
-from typing import NamedTuple
-
 from onnx_inlay.compiler.ir.graph import Graph, is_random
 from onnx_inlay.compiler.ir.provenance import Origins
+from onnx_inlay.compiler.recipe import Reason
 from onnx_inlay.feeds.interface import Sizes, free_dimension_error
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import BOOL, DOUBLE, ELEMENTS, INT64, STRING
 from onnx_inlay.formats.schema import AttributeProto
-
-
-class Reason(NamedTuple):
-    cause: str
-    next_step: str
-    blocks: bool = True
-    """False where the CPU is simply the better place."""
-    root: int | None = None
-    """The node that others inherit this reason from."""
-
+from onnx_inlay.targets.protocol import Target
 
 _TO_THE_ENDS = "or move it to the start or end of the model, where it splits no partition."
-_HIGHEST_USUAL_RANK = 5
 _MOST_SHOWN = 6
 
 UNMENTIONED = Reason(
@@ -61,22 +49,30 @@ def repaired(fault: str) -> Reason:
     )
 
 
-def refused(graph: Graph, node: int, refusal: str) -> Reason:
+def refused(graph: Graph, node: int, refusal: str, target: Target) -> Reason:
     """The plugin's own words, with the likeliest cure. The cure is a hint, never a verdict."""
     op_type = graph.nodes[node].op_type
     values = [graph.values[name] for name in (*graph.reads[node], *graph.writes[node])]
     data = values[0]
-    if re.search(r"of type .*not supported|filtered off", refusal, re.IGNORECASE):
+    objection = target.objection(refusal)
+    if objection == "op":
         step = f"Write {op_type} with other ops, {_TO_THE_ENDS}"
-    elif re.search("dynamic|constant|initializer|static", refusal, re.IGNORECASE):
+    elif objection == "variable input":
         step = f"Make the input that the plugin names a constant, {_TO_THE_ENDS}"
-    elif max(len(value.dims) for value in values) > _HIGHEST_USUAL_RANK:
-        step = f"Reshape its tensors to at most {_HIGHEST_USUAL_RANK} dimensions."
+    elif max(len(value.dims) for value in values) > target.highest_rank:
+        step = f"Reshape its tensors to at most {target.highest_rank} dimensions."
     elif data.element in (INT64, DOUBLE, BOOL):
         step = f"Try float or int32 in place of {ELEMENTS[data.element].name}, {_TO_THE_ENDS}"
     else:
         step = f"Try {op_type} with other attributes, ranks or types, {_TO_THE_ENDS}"
     return Reason(f"the plugin refuses it: {refusal}", step)
+
+
+def refused_weight(op_type: str, refusal: str) -> Reason:
+    return Reason(
+        f"the plugin refuses the {op_type} that computes its weight: {refusal}",
+        "Store that weight in float, or quantise it for each tensor or channel.",
+    )
 
 
 def ineligible(graph: Graph, origins: Origins, sizes: Sizes) -> dict[int, Reason]:

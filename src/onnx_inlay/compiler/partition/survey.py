@@ -1,20 +1,16 @@
-"""Ask the target what it runs, and ask again whenever a group is taken apart."""
+"""Ask the target what it runs, and ask again whenever a decision takes a group apart."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 
-from onnx_inlay.compiler.ir.costs import total_macs
+from onnx_inlay.compiler.execution.npu import Npu
 from onnx_inlay.compiler.ir.graph import Graph
-from onnx_inlay.compiler.ir.patterns import copies_of, likeness, shrink
-from onnx_inlay.compiler.ir.pieces import Piece, side_by_side
-from onnx_inlay.compiler.ir.provenance import Origins
+from onnx_inlay.compiler.ir.pieces import side_by_side
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.batches import batches, near_the_end
-from onnx_inlay.compiler.partition.placement import Finding, Placement
-from onnx_inlay.compiler.partition.reasons import Reason
-from onnx_inlay.compiler.workshop import Workshop
-from onnx_inlay.errors import InputError
+from onnx_inlay.compiler.partition.placement import Placement, groups_of
+from onnx_inlay.compiler.recipe import Decision, Move, Reason
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.targets.protocol import Group
@@ -23,173 +19,177 @@ _WORTH_BAKING = 1 << 18
 """Bytes. A larger quantised weight is not stored in float just for a second chance."""
 
 
-class Surveyor:
-    def __init__(self, graph: Graph, shop: Workshop) -> None:
-        self.graph, self._shop = graph, shop
-        self.refused_constants: set[str] = set()
-        """Values that keep their accepted readers off the target, until they are baked."""
+class SurveyError(Exception):
+    """The target failed when it was shown these parts, each cut off from the others."""
 
-    def first_placement(self, ineligible: Mapping[int, Reason]) -> Placement:
-        placement = Placement(on_cpu=dict(ineligible))
-        graph, again = self.graph, set[int]()
-        unseen = set(graph.live) - ineligible.keys()
-        for batch in batches(graph, sorted(unseen), lambda node: [node]):
-            self._ask(placement, [sorted(shown := again.union(batch))])
-            unseen -= shown
-            again = self._reopen(placement, shown - placement.blamed, unseen)
-        refused = placement.on_cpu.keys() - ineligible.keys() - placement.blamed
-        for units in batches(graph, (unit for unit in graph.units(refused) if unit[1:]), list):
-            self._try_in_float(placement, units)
-        return placement
+    def __init__(self, parts: Sequence[Sequence[int]], cause: ChildError) -> None:
+        super().__init__(f"surveying it failed: {plain_message(cause)}")
+        self.parts = parts
 
-    def _reopen(self, placement: Placement, shown: set[int], unseen: set[int]) -> set[int]:
-        """Withdraw the verdicts that the next batch could change, and return their nodes."""
-        graph = self.graph
-        nodes = near_the_end(graph, shown, unseen)
-        whole = nodes.union(*(graph.only_live(group.nodes) for group in placement.groups(nodes)))
-        refused = graph.units(placement.on_cpu.keys() & shown)
-        whole.update(*(unit for unit in refused if not nodes.isdisjoint(unit)))
-        for node in whole:
-            placement.accepted.pop(node, None)
-            placement.on_cpu.pop(node, None)
-        self.refused_constants.difference_update(
-            *(graph.writes[n] for n in graph.with_constants(whole))
+
+def survey(
+    graph: Graph, ineligible: Mapping[int, Reason], decisions: Sequence[Decision], npu: Npu
+) -> Placement:
+    unasked = dict(ineligible)
+    for move in decisions:
+        if isinstance(move, Move) and move.unasked:
+            unasked |= dict.fromkeys(graph.named(move.nodes), move.reason)
+    draft = _Draft(graph, npu, Placement({}, unasked, (), {}, {}, ()))
+    draft.ask_about_everything()
+    first = draft.placement()
+    # A weight is not stored in float just because a decision took its fusion apart.
+    return replace(amend(graph, first, decisions, npu), refused_constants=first.refused_constants)
+
+
+def amend(graph: Graph, placement: Placement, decisions: Iterable[Decision], npu: Npu) -> Placement:
+    draft = _Draft(graph, npu, placement)
+    for decision in decisions:
+        nodes = graph.named(decision.nodes)
+        if isinstance(decision, Move):
+            draft.move_to_cpu(nodes, decision.reason)
+        else:
+            draft.demote(nodes, decision.why)
+            if decision.keep_apart:
+                draft.keep_apart(nodes)
+    return draft.placement()
+
+
+class _Draft:
+    """A placement while it is being worked out."""
+
+    def __init__(self, graph: Graph, npu: Npu, start: Placement) -> None:
+        self._graph, self._npu = graph, npu
+        self._accepted = dict(start.accepted)
+        self._on_cpu = dict(start.on_cpu)
+        self._exposed = set(start.exposed)
+        self._demoted = dict(start.demoted)
+        self._in_float = dict(start.in_float)
+        self._refused_constants = set(start.refused_constants)
+
+    def placement(self) -> Placement:
+        return Placement(
+            self._accepted,
+            self._on_cpu,
+            self._exposed,
+            self._demoted,
+            self._in_float,
+            self._refused_constants,
         )
+
+    def ask_about_everything(self) -> None:
+        graph, unasked = self._graph, set(self._on_cpu)
+        unseen = set(graph.live) - unasked
+        again: set[int] = set()
+        for batch in batches(graph, sorted(unseen), lambda node: [node]):
+            shown = again.union(batch)
+            self._ask([sorted(shown)])
+            unseen -= shown
+            again = self._reopen(shown, unseen)
+        refused = graph.units(self._on_cpu.keys() - unasked)
+        quantised = (unit for unit in refused if len(unit) > 1)
+        for units in batches(graph, quantised, list):
+            self._try_in_float(units)
+
+    def move_to_cpu(self, nodes: Sequence[int], reason: Reason) -> None:
+        """Their units go with them. The rest of their groups is asked about again."""
+        units = self._dissolve(groups_of(self._accepted, nodes), f"a member is {reason.cause}")
+        moving, staying = set(nodes), []
+        for unit in units:
+            if moving.isdisjoint(unit):
+                staying.append(unit)
+            else:
+                self._on_cpu |= dict.fromkeys(unit, reason)
+        self._ask(staying)
+
+    def demote(self, nodes: Sequence[int], why: str) -> None:
+        fusions = [group for group in groups_of(self._accepted, nodes) if group.fusion]
+        self._ask(self._dissolve(fusions, why))
+
+    def keep_apart(self, nodes: Sequence[int]) -> None:
+        graph, members = self._graph, set(nodes)
+        for group in groups_of(self._accepted, nodes):
+            for name in graph.boundary(group.nodes)[1]:
+                if not members.isdisjoint(graph.consumers.get(name, ())):
+                    self._exposed.add(name)
+
+    def _reopen(self, shown: set[int], unseen: set[int]) -> set[int]:
+        """Withdraw the verdicts that the next batch could change, and return their nodes."""
+        graph = self._graph
+        near = near_the_end(graph, shown, unseen)
+        groups = groups_of(self._accepted, near)
+        whole = near.union(*(graph.only_live(group.nodes) for group in groups))
+        refused = graph.units(self._on_cpu.keys() & shown)
+        whole.update(*(unit for unit in refused if not near.isdisjoint(unit)))
+        for node in graph.with_constants(whole):
+            self._accepted.pop(node, None)
+            self._on_cpu.pop(node, None)
+            self._refused_constants.difference_update(graph.writes[node])
         return whole
 
-    def _try_in_float(self, placement: Placement, units: Sequence[list[int]]) -> None:
+    def _try_in_float(self, units: Sequence[list[int]]) -> None:
         """A refused unit may still run as a float op, with its Q and DQ nodes apart from it."""
-        graph, trial = self.graph, Placement()
-        (alone := Surveyor(graph, self._shop))._ask(trial, [[n] for unit in units for n in unit])
-        small = (n for n in alone.refused_constants if graph.values[n].size <= _WORTH_BAKING)
-        self.refused_constants.update(small)
-        for unit in (unit for unit in units if trial.still_accepted(unit) == unit):
+        graph = self._graph
+        alone = _Draft(graph, self._npu, Placement({}, {}, (), {}, {}, ()))
+        alone._ask([[node] for unit in units for node in unit])
+        for name in alone._refused_constants:
+            if graph.values[name].size <= _WORTH_BAKING:
+                self._refused_constants.add(name)
+        for unit in units:
+            if any(node not in alone._accepted for node in unit):
+                continue
             centre = graph.centre(unit)
-            placement.in_float[centre] = placement.on_cpu[centre].cause
+            self._in_float[centre] = self._on_cpu[centre].cause
             for node in unit:
-                placement.accepted[node] = trial.accepted[node]
-                del placement.on_cpu[node]
+                self._accepted[node] = alone._accepted[node]
+                del self._on_cpu[node]
             # One exposed edge is enough to keep the target from forming the unit again.
-            placement.exposed.update(graph.writes[centre if centre != unit[-1] else unit[0]][:1])
+            writer = unit[0] if centre == unit[-1] else centre
+            self._exposed.update(graph.writes[writer][:1])
 
-    def pin(self, placement: Placement, origins: Origins, patterns: Iterable[str]) -> None:
-        graph = self.graph
-        for pattern in patterns:
-            named = {
-                origin.name
-                for origin in origins.all
-                for text in (origin.name, origin.op_type)
-                if text == pattern or fnmatchcase(text, pattern)
-            }
-            if not named:
-                raise InputError(
-                    f"--cpu {pattern} matches no node's name or op type. "
-                    "`inlay explain --json` lists them."
-                )
-            hit = (n for n in range(len(graph.nodes)) if not named.isdisjoint(origins.names([n])))
-            self.move_to_cpu(
-                placement, {graph.owner.get(n, n) for n in hit}, reasons.pinned(pattern)
-            )
-
-    def move_to_cpu(self, placement: Placement, nodes: Collection[int], reason: Reason) -> None:
-        """Their units go with them. The rest of their groups is asked about again."""
-        units = self._dissolve(placement, placement.groups(nodes), f"a member is {reason.cause}")
-        moving = set(nodes)
-        for unit in (unit for unit in units if not moving.isdisjoint(unit)):
-            placement.on_cpu |= dict.fromkeys(unit, reason)
-        self._ask(placement, [unit for unit in units if moving.isdisjoint(unit)])
-
-    def demote(self, placement: Placement, groups: Sequence[Group], why: str) -> None:
-        self._ask(placement, self._dissolve(placement, groups, why))
-
-    def _dissolve(self, placement: Placement, groups: Sequence[Group], why: str) -> list[list[int]]:
+    def _dissolve(self, groups: Sequence[Group], why: str) -> list[list[int]]:
         units = []
         for group in groups:
             if group.fusion:
-                placement.demoted[group] = why
-            for node in (live := self.graph.only_live(group.nodes)):
-                del placement.accepted[node]
-            parts = self.graph.units(live)
+                self._demoted[group] = why
+            live = self._graph.only_live(group.nodes)
+            for node in live:
+                del self._accepted[node]
+            parts = self._graph.units(live)
             # A group that is one unit already can only come apart into single nodes.
             units += parts if len(parts) > 1 or not group.fusion else [[node] for node in live]
         return units
 
-    def _ask(self, placement: Placement, parts: Sequence[Sequence[int]]) -> None:
+    def _ask(self, parts: Sequence[Sequence[int]]) -> None:
         """Survey the parts, each cut off from the others, and record a verdict for every node."""
-        groups: list[Group] = []
-        while parts := [
-            kept for p in parts if (kept := [n for n in p if n not in placement.on_cpu])
-        ]:
-            try:
-                groups = self._shop.survey(side_by_side(self.graph, parts))
-                break
-            except ChildError as error:
-                self._blame(placement, parts, error)
+        if not parts:
+            return
+        try:
+            groups = self._npu.survey(side_by_side(self._graph, parts))
+        except ChildError as error:
+            raise SurveyError(parts, error) from None
         for group in groups:
-            self._record(placement, group)
-        constants = (g for g in groups if g.refusal and not self.graph.only_live(g.nodes))
-        for group in [g for g in constants if self.graph.owner[g.nodes[0]] in placement.accepted]:
-            self._record_constants(placement, group)
+            self._record(group)
+        constants = (g for g in groups if g.refusal and not self._graph.only_live(g.nodes))
+        for group in [g for g in constants if self._graph.owner[g.nodes[0]] in self._accepted]:
+            self._record_constants(group)
         for node in chain(*parts):
-            if node not in placement.accepted:
-                placement.on_cpu.setdefault(node, reasons.UNMENTIONED)
+            if node not in self._accepted:
+                self._on_cpu.setdefault(node, reasons.UNMENTIONED)
 
-    def _record(self, placement: Placement, group: Group) -> None:
-        live = self.graph.only_live(group.nodes)
+    def _record(self, group: Group) -> None:
+        graph = self._graph
+        live = graph.only_live(group.nodes)
         if group.refusal is None:
-            placement.accepted |= dict.fromkeys(live, group)
+            self._accepted |= dict.fromkeys(live, group)
         elif live:
-            reason = reasons.refused(self.graph, self.graph.centre(live), group.refusal)
-            placement.on_cpu |= dict.fromkeys(live, reason)
+            reason = reasons.refused(graph, graph.centre(live), group.refusal, self._npu.target)
+            self._on_cpu |= dict.fromkeys(live, reason)
 
-    def _record_constants(self, placement: Placement, group: Group) -> None:
-        graph = self.graph
-        self.refused_constants.update(name for n in group.nodes for name in graph.writes[n])
-        if (owner := graph.owner[group.nodes[0]]) in placement.accepted:
-            reason = Reason(
-                f"the plugin refuses the {graph.nodes[group.nodes[0]].op_type} that computes its "
-                f"weight: {group.refusal}",
-                "Store that weight in float, or quantise it for each tensor or channel.",
-            )
-            for node in graph.only_live(placement.accepted[owner].nodes):
-                del placement.accepted[node]
-                placement.on_cpu[node] = reason
-
-    def _blame(
-        self, placement: Placement, parts: Sequence[Sequence[int]], error: ChildError
-    ) -> None:
-        """The survey itself failed. Move the cheapest unit that it needs for that to the CPU."""
-        graph = self.graph
-        part_of = {node: index for index, part in enumerate(parts) for node in part}
-
-        def piece(nodes: Iterable[int]) -> Piece:
-            by_part: dict[int, list[int]] = {}
-            for node in nodes:
-                by_part.setdefault(part_of[node], []).append(node)
-            return side_by_side(graph, list(by_part.values()))
-
-        def fails(nodes: Iterable[int]) -> bool:
-            try:
-                self._shop.survey(piece(nodes))
-            except ChildError:
-                return True
-            return False
-
-        self._shop.progress("finding what the survey fails on", 0, 1)
-        units = shrink(
-            [u for part in parts for u in graph.units(part)], lambda us: fails(chain(*us))
-        )
-        culprit = sorted(chain(*units))
-        victim = min(
-            units, key=lambda unit: (graph.is_qdq(graph.centre(unit)), total_macs(graph, unit))
-        )
-        moved, verdicts = list(victim), {likeness(graph, culprit): True}
-        for copy in copies_of(graph, culprit, part_of):
-            if (alike := likeness(graph, nodes := [copy[n] for n in culprit])) not in verdicts:
-                verdicts[alike] = fails(nodes)
-            moved += [copy[node] for node in victim] if verdicts[alike] else []
-        fault = f"surveying it failed: {plain_message(error)}"
-        placement.on_cpu |= dict.fromkeys(moved, reasons.repaired(fault))
-        cure = f"moved {graph.nodes[graph.centre(victim)].op_type} to the CPU"
-        copies = len(moved) // len(victim)
-        placement.findings.append(Finding(fault, cure, piece(culprit), moved, copies))
+    def _record_constants(self, group: Group) -> None:
+        graph, first = self._graph, group.nodes[0]
+        self._refused_constants.update(name for n in group.nodes for name in graph.writes[n])
+        if reader := self._accepted.get(graph.owner[first]):
+            reason = reasons.refused_weight(graph.nodes[first].op_type, str(group.refusal))
+            for node in graph.only_live(reader.nodes):
+                del self._accepted[node]
+                self._on_cpu[node] = reason

@@ -2,9 +2,9 @@
 
 from itertools import islice
 
+from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.job import Job
-from onnx_inlay.compiler.workshop import Workshop
 from onnx_inlay.feeds.seeded import candidate_feeds
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.source import Skeleton
@@ -14,7 +14,7 @@ _SHAPE = "/inlay_shape"
 _MOST_TRIES = 3
 
 
-def observe_sizes(job: Job, graph: Graph, shop: Workshop) -> list[str]:
+def observe_sizes(job: Job, graph: Graph, cpu: Cpu) -> list[str]:
     """Record each unfixed tensor's shape in `graph`. Returns a note if the model does not run."""
     names = [name for name, value in graph.values.items() if value.element and not value.fixed]
     if not names:
@@ -29,7 +29,7 @@ def observe_sizes(job: Job, graph: Graph, shop: Workshop) -> list[str]:
     seeded = (feed for _, feed in candidate_feeds(job.model, job.sizes.shapes))
     for feed in job.feeds[:1] or islice(seeded, _MOST_TRIES):
         try:
-            (shapes,) = shop.run_on_cpu(skeleton, [feed])
+            (shapes,) = cpu.run(skeleton, [feed])
         except ChildError as error:
             if error.kind == "timeout":
                 break

@@ -58,6 +58,7 @@ def write_prepared(
     constants.densify(model, folder)
     constants.fold(model, folder)
     constants.give_each_reader_a_chain(model)
+    name_uniquely(model.graph)  # a recipe refers to nodes by name
     constants.fold(model, folder, bake)
     values = shapes.infer_values(model, folder)
     if _restore_outputs(model.graph, declared, values):

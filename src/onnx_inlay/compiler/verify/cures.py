@@ -1,20 +1,26 @@
 """Find the smallest guilty set of groups, and apply the mildest cure to it and its copies."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Literal, NamedTuple
 
+from onnx_inlay.compiler.execution.npu import Npu
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.patterns import Copy, copies_of, likeness, shrink
 from onnx_inlay.compiler.ir.pieces import Piece, cut_out
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.batches import batches
-from onnx_inlay.compiler.partition.placement import Finding, Placement
-from onnx_inlay.compiler.partition.survey import Surveyor
+from onnx_inlay.compiler.partition.placement import Placement
+from onnx_inlay.compiler.partition.survey import amend
+from onnx_inlay.compiler.prepare.prepared import Prepared
+from onnx_inlay.compiler.recipe import Decision, Demotion, Finding, Move, Recipe
 from onnx_inlay.compiler.verify.examiner import Examiner, Fault
 from onnx_inlay.targets.protocol import Group
 
 _MOST_CURES_TRIED = 12
+_GENTLE_ROUNDS = 24
+"""Every round moves or separates a node, so the loop ends. After this many it ends sooner."""
 
 
 class _Cure(NamedTuple):
@@ -23,18 +29,13 @@ class _Cure(NamedTuple):
 
 
 class Repairer:
-    def __init__(self, surveyor: Surveyor, examiner: Examiner) -> None:
-        self._graph, self._surveyor, self._examiner = surveyor.graph, surveyor, examiner
+    def __init__(self, prepared: Prepared, examiner: Examiner, npu: Npu) -> None:
+        self._graph, self._origins = prepared.graph, prepared.origins
+        self._examiner, self._npu = examiner, npu
 
-    def repair(
-        self,
-        placement: Placement,
-        faults: Iterable[Fault],
-        on_finding: Callable[[], None],
-        *,
-        drastic: bool,
-    ) -> None:
-        """Change `placement` for the first fault at least. `drastic` moves all that is suspect."""
+    def repair(self, recipe: Recipe, placement: Placement, faults: Iterable[Fault]) -> Recipe:
+        """Cure the first fault at least."""
+        drastic = recipe.repair_rounds >= _GENTLE_ROUNDS
         changed: set[int] = set()
         for fault in faults:
             if not changed.isdisjoint(fault.nodes):  # the next round shows whether it is cured
@@ -51,13 +52,16 @@ class Repairer:
             cure = _Cure(culprit, "move") if drastic else self._mildest(placement, fault, culprit)
             copies = [{n: n for n in culprit}, *self._guilty_copies(placement, fault, culprit)]
             before = set(placement.accepted)
-            self._apply(placement, cure, copies, detail)
+            decision = self._decision(cure, copies, detail)
+            placement = amend(self._graph, placement, [decision], self._npu)
             moved = sorted(before - placement.accepted.keys())
             changed.update(node for copy in copies for node in copy.values())
-            placement.findings.append(
-                Finding(detail, self._describe(cure, moved), piece, moved, len(copies))
-            )
-            on_finding()
+            named = self._origins.names(piece.nodes), self._origins.names(moved)
+            feeds = reference.feeds_for(piece) if reference else []
+            done = self._describe(cure, moved)
+            finding = Finding(detail, done, *named, len(copies), piece, feeds)
+            recipe = recipe.deciding(decision).finding(finding)
+        return replace(recipe, repair_rounds=recipe.repair_rounds + 1)
 
     def _piece(self, placement: Placement, nodes: Iterable[int]) -> Piece:
         return cut_out(self._graph, nodes, placement.exposed)
@@ -80,7 +84,8 @@ class Repairer:
         cures += (_Cure(unit, "move") for unit in units[:_MOST_CURES_TRIED])
         outcomes = []
         for cure in cures:
-            self._apply(trial := placement.copy(), cure, [{n: n for n in culprit}], "")
+            decision = self._decision(cure, [{n: n for n in culprit}], "")
+            trial = amend(graph, placement, [decision], self._npu)
             moved = [node for node in culprit if node not in trial.accepted]
             if moved or trial.exposed != placement.exposed or trial.demoted != placement.demoted:
                 real_ops = sum(not graph.is_qdq(node) for node in moved)
@@ -115,18 +120,11 @@ class Repairer:
             guilty += [copy] if verdicts[alike] else []
         return guilty
 
-    def _apply(self, placement: Placement, cure: _Cure, copies: Sequence[Copy], why: str) -> None:
-        graph, nodes = self._graph, [copy[node] for copy in copies for node in cure.nodes]
+    def _decision(self, cure: _Cure, copies: Sequence[Copy], why: str) -> Decision:
+        names = self._graph.names(copy[node] for copy in copies for node in cure.nodes)
         if cure.action == "move":
-            self._surveyor.move_to_cpu(placement, nodes, reasons.repaired(why))
-            return
-        fusions = [group for group in placement.groups(nodes) if group.fusion]
-        self._surveyor.demote(placement, fusions, f"taken apart by a repair: {why}")
-        members = set(nodes)
-        for group in placement.groups(nodes if cure.action == "keep apart" else ()):
-            for name in graph.boundary(group.nodes)[1]:
-                if not members.isdisjoint(graph.consumers.get(name, ())):
-                    placement.exposed.add(name)
+            return Move(names, reasons.repaired(why))
+        return Demotion(names, f"taken apart by a repair: {why}", cure.action == "keep apart")
 
     def _describe(self, cure: _Cure, moved: Sequence[int]) -> str:
         graph = self._graph

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import Literal, NamedTuple
 
+from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.pieces import Piece, side_by_side
 from onnx_inlay.compiler.partition.placement import Placement
@@ -19,7 +20,6 @@ from onnx_inlay.compiler.verify.metrics import (
 )
 from onnx_inlay.compiler.verify.noise_model import twin
 from onnx_inlay.compiler.verify.reference import Reference
-from onnx_inlay.compiler.workshop import Workshop
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed
@@ -58,20 +58,23 @@ class TrialError(Exception):
 
 class Examiner:
     def __init__(
-        self, graph: Graph, shop: Workshop, reference: Reference | None, min_snr: float | None
+        self, graph: Graph, devices: Devices, reference: Reference | None, min_snr: float | None
     ) -> None:
         """Without a reference, pieces are only built."""
-        self._graph, self._shop, self.reference = graph, shop, reference
+        self._graph, self.reference = graph, reference
+        self._store, self._cpu, self._npu = devices
         self._demanded = None if min_snr is None else Standard(min_snr, min_snr)
 
     def examine(
-        self, pieces: Sequence[Piece], placement: Placement
+        self, pieces: Sequence[Piece], placement: Placement, progress: Progress
     ) -> tuple[list[float | None], list[Fault]]:
         """Each piece's worst score, and the faults in any of them."""
         if self.reference:
             self.reference.learn(n for p in pieces for n in (*p.inputs.values(), *p.outputs))
         work = partial(self._examine, placement=placement)
-        results = self._shop.each("verifying" if self.reference else "checking", work, pieces)
+        results = self._npu.each(
+            work, pieces, partial(progress, "verifying" if self.reference else "checking")
+        )
         return [score for score, _ in results], [fault for _, found in results for fault in found]
 
     def test(self, piece: Piece, standard: Standard | None = None) -> Symptom | None:
@@ -86,7 +89,7 @@ class Examiner:
 
     def outputs_of(self, piece: Piece, *, whole: bool = True) -> list[Feed]:
         try:
-            built = self._shop.build(piece)
+            built = self._npu.build(piece)
         except ChildError as error:
             raise TrialError("building", error) from None
         if len(built.declined) == len(piece.nodes):
@@ -97,7 +100,7 @@ class Examiner:
             return []
         feeds = self.reference.feeds_for(piece)
         try:
-            return self._shop.run(built.model, feeds)
+            return self._npu.run(built.model, feeds)
         except ChildError as error:
             raise TrialError("running", error) from None
 
@@ -131,15 +134,15 @@ class Examiner:
                 return None, []
             arrays = (array for feed in self.reference.feeds_for(piece) for array in feed.values())
             inputs = [digest(array.tobytes()) for array in arrays]
-            note = self._shop.name_for("verdict", piece.digest, inputs, self._demanded)
-            if (passed := self._shop.store.recall(note)) is not None:
+            note = self._npu.key("verdict", piece.digest, inputs, self._demanded)
+            if (passed := self._store.recall(note)) is not None:
                 return passed, []
             found = self._scores(piece, whole=True)
         except TrialError as failure:
             return None, [Fault(nodes, failure.symptom, self.test)]
         worst = min(found.values(), default=EXACT)
         if not (faults := self._judge(piece, found, placement)):
-            self._shop.store.remember(note, worst)
+            self._store.remember(note, worst)
         return worst, faults
 
     def _judge(self, piece: Piece, found: Mapping[str, float], placement: Placement) -> list[Fault]:
@@ -189,7 +192,7 @@ class Examiner:
         if any(score >= standard.floor for score in doubtful.values()):
             noisy = twin(self._graph, piece.skeleton, range(len(piece.nodes)), piece.inputs)
             with contextlib.suppress(ChildError):
-                outputs = self._shop.run_on_cpu(noisy, self.reference.feeds_for(piece))
+                outputs = self._cpu.run(noisy, self.reference.feeds_for(piece))
                 noise = scores(self._graph, self._expected(piece), outputs, doubtful)
         return {
             name: score for name, score in doubtful.items() if score < standard.bar(noise[name])

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.graph import Graph, is_random
 from onnx_inlay.compiler.ir.pieces import Piece
 from onnx_inlay.compiler.job import Job
 from onnx_inlay.compiler.verify.metrics import EXACT, scores
 from onnx_inlay.compiler.verify.noise_model import twin
-from onnx_inlay.compiler.workshop import Workshop
 from onnx_inlay.errors import InputError
 from onnx_inlay.feeds.seeded import SEEDED, candidate_feeds
 from onnx_inlay.formats.schema import AttributeProto, ModelProto, NodeProto, all_graphs, subgraphs
@@ -33,8 +33,8 @@ class UnverifiableError(Exception):
 class Answers:
     """The source's outputs on the CPU, just as it is written."""
 
-    def __init__(self, job: Job, shop: Workshop) -> None:
-        self._job, self._shop = job, shop
+    def __init__(self, job: Job, cpu: Cpu) -> None:
+        self._job, self._cpu = job, cpu
         self.label, self.feeds, self.outputs = self._given() if job.feeds else self._seeded()
         found = _nans(self.outputs)
         if len(found) == sum(map(len, self.outputs)) and all(n.size and n.all() for n in found):
@@ -44,13 +44,13 @@ class Answers:
     def optimised_outputs(self) -> list[Feed]:
         """What a default session gives. Its fused kernels round in their own way."""
         with contextlib.suppress(ChildError):
-            return self._shop.run_on_cpu(self._job.skeleton, self.feeds, optimise=True)
+            return self._cpu.run(self._job.skeleton, self.feeds, optimise=True)
         return self.outputs
 
     def _given(self) -> tuple[str, list[Feed], list[Feed]]:
         job, label = self._job, ", ".join(self._job.feed_labels)
         try:
-            return label, job.feeds, self._shop.run_on_cpu(job.skeleton, job.feeds)
+            return label, job.feeds, self._cpu.run(job.skeleton, job.feeds)
         except ChildError as error:
             if _lacks_kernel(error):
                 raise UnverifiableError(
@@ -68,7 +68,7 @@ class Answers:
             if usable and not label.startswith(SEEDED):  # constant inputs hide most faults
                 break
             try:
-                (outputs,) = self._shop.run_on_cpu(job.skeleton, [feed])
+                (outputs,) = self._cpu.run(job.skeleton, [feed])
             except ChildError as error:
                 failures.append(plain_message(error))
                 if error.kind == "timeout" or _lacks_kernel(error):
@@ -83,8 +83,8 @@ class Answers:
 
 
 class Reference:
-    def __init__(self, graph: Graph, answers: Answers, shop: Workshop) -> None:
-        self.answers, self._graph, self._shop = answers, graph, shop
+    def __init__(self, graph: Graph, answers: Answers, cpu: Cpu) -> None:
+        self.answers, self._graph, self._cpu = answers, graph, cpu
         self._known = [dict(feed) for feed in answers.feeds]
         self._learning = threading.Lock()
         random: set[str] = set()
@@ -98,7 +98,7 @@ class Reference:
         """Compute these values ahead, in one run."""
         with self._learning:
             if missing := sorted({n for n in names for known in self._known if n not in known}):
-                found = self._shop.run_on_cpu(self._whole(missing), self.answers.feeds)
+                found = self._cpu.run(self._whole(missing), self.answers.feeds)
                 for known, values in zip(self._known, found, strict=True):
                     known |= values
 
@@ -113,7 +113,7 @@ class Reference:
     def outputs_with(self, replaced: Sequence[Feed]) -> list[Feed]:
         """The model's outputs on the CPU, if these values came from elsewhere."""
         feeds = [feed | values for feed, values in zip(self.answers.feeds, replaced, strict=True)]
-        return self._shop.run_on_cpu(self._whole((), fed=replaced[0].keys()), feeds)
+        return self._cpu.run(self._whole((), fed=replaced[0].keys()), feeds)
 
     def agreement(self, outputs: Sequence[Feed]) -> dict[str, float]:
         graph, answers = self._graph, self.answers
@@ -131,7 +131,7 @@ class Reference:
         """
         with contextlib.suppress(ChildError):
             noisy = twin(self._graph, self._whole(()), nodes, {})
-            outputs = self._shop.run_on_cpu(noisy, self.answers.feeds)
+            outputs = self._cpu.run(noisy, self.answers.feeds)
             return scores(self._graph, self.values(self.comparable), outputs, self.comparable)
         return dict.fromkeys(self.comparable, EXACT)
 

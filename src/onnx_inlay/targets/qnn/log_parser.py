@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from onnx_inlay.targets.protocol import Group, node_position
+from onnx_inlay.targets.protocol import Group, Objection, node_position
 
 _PASS = re.compile(r"GetCapability pass (\d)")
 _VERDICT = re.compile(r"Validation (PASSED|FAILED) for \d+ nodes in (\S+)")
@@ -35,6 +35,14 @@ def groups_in_log(messages: Iterable[str]) -> list[Group]:
                 current.append(Group(nodes, _kind(verdict[2]), refusal))
             code = None
     return _combine(*passes)
+
+
+def objection(refusal: str) -> Objection:
+    if re.search(r"of type .*not supported|filtered off", refusal, re.IGNORECASE):
+        return "op"
+    if re.search("dynamic|constant|initializer|static", refusal, re.IGNORECASE):
+        return "variable input"
+    return "other"
 
 
 def fusions_in_trace(trace: Any) -> list[Group]:

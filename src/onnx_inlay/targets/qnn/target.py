@@ -13,7 +13,7 @@ from onnx_inlay.errors import TargetError
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import CONTEXT_PATH, ONLY_FATAL, Feed, literal_options, run_feeds
-from onnx_inlay.targets.protocol import Group, Host, node_name
+from onnx_inlay.targets.protocol import Arithmetic, Group, Host, Objection, node_name
 from onnx_inlay.targets.qnn import log_parser, plugin
 from onnx_inlay.targets.qnn.chips import KNOWN_CHIPS, find_chip
 
@@ -24,6 +24,8 @@ class Qnn:
     """A Qualcomm NPU. `soc` is a chip's number, or its name in any case, such as "SM8750"."""
 
     name = "qnn"
+    arithmetic = Arithmetic("fp16", "float16", largest_integer=2**31 - 1, weight_bits=8)
+    highest_rank = 5
 
     def __init__(self, soc: str | int) -> None:
         self.soc, self._number = find_chip(soc)
@@ -38,6 +40,9 @@ class Qnn:
     @property
     def cache_key(self) -> str:
         return f"onnxruntime-qnn {plugin.package().__version__}"
+
+    def objection(self, refusal: str) -> Objection:
+        return log_parser.objection(refusal)
 
     def check(self) -> Host:
         # Given a chip that it doesn't know, the plugin raises nothing and takes no node.

@@ -1,0 +1,115 @@
+"""All that the compiler asks of a target: in child processes, and never twice."""
+
+import platform
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, TypeVar
+
+import onnxruntime as ort
+
+from onnx_inlay.compiler.execution import cache
+from onnx_inlay.compiler.execution.built import Built, read_built
+from onnx_inlay.compiler.ir.pieces import Piece
+from onnx_inlay.errors import TargetError
+from onnx_inlay.isolation import ChildError, Workers
+from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.sessions import Feed
+from onnx_inlay.storage.store import Store, key
+from onnx_inlay.targets.protocol import Group, Host, Target
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_BUILT = "piece.onnx"
+
+
+class Npu:
+    """`timeout` is for one piece. Starting up and running a whole artifact get `patience`."""
+
+    def __init__(
+        self, target: Target, store: Store, timeout: float, patience: float, jobs: int
+    ) -> None:
+        self.target, self._store, self._patience = target, store, patience
+        self._software = [target.name, target.soc, target.sdk_version, target.cache_key]
+        self._software += [type(target).__qualname__, ort.__version__]
+        self._workers = Workers(timeout)
+        self._threads = ThreadPoolExecutor(jobs)
+        self._failed_builds: dict[str, ChildError] = {}
+        self._host: Future[Host] = self._threads.submit(self._check)
+
+    def close(self) -> None:
+        self._workers.close()  # first, because the threads are waiting for them
+        self._threads.shutdown(cancel_futures=True)
+
+    def host(self) -> Host:
+        """Raises `TargetError` if the target cannot start."""
+        try:
+            return self._host.result()
+        except ChildError as error:
+            raise TargetError(
+                f"the {self.target.name} target cannot start for {self.target.soc}: "
+                f"{plain_message(error)}. `inlay doctor` checks the installation."
+            ) from None
+
+    def each(
+        self, work: Callable[[_T], _R], items: Sequence[_T], progress: Callable[[int, int], None]
+    ) -> list[_R]:
+        """Work on the items in parallel."""
+        futures = [self._threads.submit(work, item) for item in items]
+        if futures:
+            progress(0, len(futures))
+        for done, future in enumerate(as_completed(futures), 1):
+            future.result()
+            progress(done, len(futures))
+        return [future.result() for future in futures]
+
+    def survey(self, piece: Piece) -> list[Group]:
+        def ask() -> list[Any]:
+            return _plain(self._workers.call(self.target.survey, piece.skeleton))
+
+        return _in_graph(cache.noted(self._store, self.key("survey", piece.digest), ask), piece)
+
+    def build(self, piece: Piece) -> Built:
+        name = self.key("piece", piece.digest)
+        if name in self._failed_builds:
+            raise self._failed_builds[name]
+
+        def make(folder: Path) -> list[Any]:
+            return _plain(self._workers.call(self.target.build, piece.skeleton, folder / _BUILT))
+
+        label = f"{len(piece.nodes)} nodes for {self.target.soc}"
+        try:
+            entry = cache.entry(self._store, name, label, make)
+        except ChildError as error:
+            self._failed_builds[name] = error
+            raise
+        return read_built(entry.folder / _BUILT, piece, _in_graph(entry.data, piece))
+
+    def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
+        return self._workers.call(self.target.run, model, feeds)
+
+    def run_afresh(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
+        self._workers.end_idle()
+        return self._workers.call_within(self._patience, self.target.run, model, feeds)
+
+    def key(self, kind: str, *parts: object) -> str:
+        """Name something in the cache that depends on the target's software."""
+        return key(kind, self._software, *parts)
+
+    def _check(self) -> Host:
+        def ask() -> Host:
+            return self._workers.call_within(self._patience, self.target.check)
+
+        host: Host = cache.noted(self._store, self.key("host", platform.node()), ask)
+        return host
+
+
+def _plain(groups: Sequence[Group]) -> list[Any]:
+    return [(group.nodes, group.fusion, group.refusal) for group in groups]
+
+
+def _in_graph(groups: Sequence[Any], piece: Piece) -> list[Group]:
+    return [
+        Group(tuple(sorted(piece.nodes[position] for position in positions)), fusion, refusal)
+        for positions, fusion, refusal in groups
+    ]
