@@ -4,7 +4,7 @@ Every field added after format 1 needs a default, which stored plans then take.
 """
 
 import json
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from types import UnionType
 from typing import Any, Literal, Self, cast, get_args, get_origin
 
@@ -47,7 +47,17 @@ class Node:
     next_step: str | None
     macs: int
     note: str | None
-    """What preparation did to it."""
+    """What preparation or a rewrite did to it."""
+    devices: list[Device] = field(default_factory=list)
+    """Both, if it became several nodes that went apart. `device` is then the CPU."""
+    partitions: list[int] = field(default_factory=list)
+    parent: str | None = None
+    """The function call or If that it came out of."""
+
+    def __post_init__(self) -> None:
+        if not self.devices:
+            self.devices.append(self.device)
+            self.partitions.append(self.partition)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,14 +95,76 @@ class Repair:
 
 
 @dataclass(frozen=True, slots=True)
+class Rewrite:
+    rule: str
+    nodes: list[str]
+    why: str
+    exact: bool
+    """Is it the same function, rounding apart?"""
+
+
+@dataclass(frozen=True, slots=True)
+class OutputCheck:
+    name: str
+    metric: Literal["snr", "labels", "rows", "random"]
+    score: float | None
+    """Decibels for "snr", and otherwise the share that is right. None if it is random."""
+    passed: bool | None
+    pass_mark: float | None = None
+    worst_slice_db: float | None = None
+    """Of its worst row, column or channel."""
+
+
+@dataclass(frozen=True, slots=True)
+class OutputLoss:
+    """One output, against the float model's. A top-1 share is None unless it holds scores."""
+
+    name: str
+    source_db: float
+    artifact_db: float
+    source_top1: float | None
+    artifact_top1: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorGrowth:
+    tensor: str
+    node: str
+    snr_db: float
+    lost_db: float
+    """Against the worst of the node's inputs."""
+
+
+@dataclass(frozen=True, slots=True)
+class QuantisationLoss:
+    """The source on the CPU and the artifact, each against the model that was quantised."""
+
+    reference: str
+    outputs: list[OutputLoss]
+    growth: list[ErrorGrowth]
+    """Where quantisation's error grows most."""
+
+
+@dataclass(frozen=True, slots=True)
 class Verification:
-    status: Literal["verified", "not verified"]
+    """How an artifact compared with its source. Only `inlay.verify` gives "failed"."""
+
+    status: Literal["verified", "inconclusive", "not verified", "failed"]
     reason: str | None = None
     """Why it is not verified, or what to know although it is."""
     host: str | None = None
     inputs: str | None = None
     snr_db: float | None = None
     """Of the finished artifact's worst output against the source on the CPU."""
+    outputs: list[OutputCheck] = field(default_factory=list)
+    edges: list[str] = field(default_factory=list)
+    """The unusual inputs that were also tried."""
+    quantisation: QuantisationLoss | None = None
+    latency_seconds: dict[str, float] | None = None
+    """Of the artifact as "npu" and the source as "cpu". Only a real NPU is timed."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +184,16 @@ class Plan:
     verification: Verification | None
     """None for a plan that was not built."""
     notes: list[str]
+    rewrites: list[Rewrite] = field(default_factory=list)
+    constants: dict[str, Any] = field(default_factory=dict)
+    """The source's inputs that `--const` fixed."""
+    npu_share: float = field(init=False)
+    """Of the estimated compute, from 0 to 1."""
+
+    def __post_init__(self) -> None:
+        on_npu = sum(partition.macs for partition in self.npu_partitions)
+        total = sum(partition.macs for partition in self.partitions)
+        object.__setattr__(self, "npu_share", on_npu / total if total else 0.0)
 
     @property
     def npu_partitions(self) -> list[Partition]:
@@ -147,5 +229,5 @@ def _read(kind: Any, data: Any) -> Any:
         return _read(get_args(kind)[0], data)
     if not (isinstance(kind, type) and is_dataclass(kind)):
         return data
-    present = (field for field in fields(kind) if field.name in data)
-    return kind(**{field.name: _read(field.type, data[field.name]) for field in present})
+    present = (each for each in fields(kind) if each.init and each.name in data)
+    return kind(**{each.name: _read(each.type, data[each.name]) for each in present})

@@ -2,6 +2,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 import onnx_inlay as inlay
 from onnx_inlay.cli import options
@@ -42,7 +43,8 @@ def explain(
     for output in filter(None, [html, annotate]):
         refuse_overwriting(output, [*files_of(source), *planning["inputs"]])
     if stored:
-        if soc or any(value for flag, value in planning.items() if flag != "timeout"):
+        source_of = click.get_current_context().get_parameter_source
+        if soc or any(source_of(flag) is ParameterSource.COMMANDLINE for flag in planning):
             say(f"warning: {model} is compiled already, so the planning flags do nothing")
         plan = inlay.Plan.from_json(stored, source.name)
     elif soc is None:

@@ -1,5 +1,6 @@
 """Arguments and flags that several commands share."""
 
+import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -75,6 +76,20 @@ def planning(command: _Command) -> _Command:
         ),
         click.option("--keep-idle", is_flag=True, help="Keep NPU partitions that only move data."),
         click.option(
+            "--no-rewrite",
+            "rewrite",
+            flag_value=False,
+            default=True,
+            help="Place the graph as it is written.",
+        ),
+        click.option(
+            "--const",
+            multiple=True,
+            callback=_constants,
+            metavar="NAME=VALUE",
+            help="Make an input a constant, such as sr=16000.",
+        ),
+        click.option(
             "--timeout",
             type=click.FloatRange(min=0, min_open=True),
             default=600,
@@ -96,6 +111,13 @@ def _shapes(_context: object, _option: object, flags: Iterable[str]) -> dict[str
         name: [_size(size) for size in sizes.lower().split("x") if sizes]
         for name, sizes in _pairs(flags, "image=1x3x224x224")
     }
+
+
+def _constants(_context: object, _option: object, flags: Iterable[str]) -> dict[str, Any]:
+    try:
+        return {name: json.loads(text.lower()) for name, text in _pairs(flags, "sr=16000")}
+    except ValueError:
+        raise click.BadParameter("give a number, true, false or a list such as [1,2]") from None
 
 
 def _pairs(flags: Iterable[str], example: str) -> list[tuple[str, str]]:

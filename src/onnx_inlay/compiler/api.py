@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.artifact.publishing import refuse_overwriting, staged_model
@@ -26,6 +27,8 @@ def plan(
     cpu: str | Sequence[str] = (),
     max_partitions: int | None = None,
     keep_idle: bool = False,
+    rewrite: bool = True,
+    const: Mapping[str, Any] | None = None,
     timeout: float = 600,
     cache: bool | StrPath = True,
     progress: Progress | None = None,
@@ -34,8 +37,8 @@ def plan(
 
     The arguments are those of `compile`.
     """
-    policy = Policy([cpu] if isinstance(cpu, str) else cpu, max_partitions, keep_idle)
-    job = read_job(model, dims, shapes, inputs)
+    policy = Policy([cpu] if isinstance(cpu, str) else cpu, max_partitions, keep_idle, rewrite)
+    job = read_job(model, dims, shapes, inputs, const)
     with open_devices(target, cache, timeout, 1) as devices:
         stages = Stages(job, policy, Checks(), devices, progress, None)
         return driver.run(stages, Recipe(job.sizes))
@@ -52,6 +55,8 @@ def compile(
     cpu: str | Sequence[str] = (),
     max_partitions: int | None = None,
     keep_idle: bool = False,
+    rewrite: bool = True,
+    const: Mapping[str, Any] | None = None,
     verify: bool = True,
     min_snr: float | None = None,
     strict: bool = False,
@@ -73,8 +78,10 @@ def compile(
         cpu: Globs of node names or op types to keep on the CPU.
         max_partitions: Keep only this many NPU partitions: those with the most compute.
         keep_idle: Keep NPU partitions that only move, cast or quantise data.
+        rewrite: Give nodes an equivalent form where that keeps them on the NPU.
+        const: Values for inputs that become constants. The artifact no longer takes them.
         verify: Compare each partition and the finished artifact with the CPU.
-        min_snr: Demand this many decibels of each, in place of the automatic judgement.
+        min_snr: Demand this many decibels of each output.
         strict: Raise `VerificationError` instead of repairing.
         save_failures: A folder for each fault's minimal model and inputs.
         timeout: Seconds that the target may take over one survey, build or run.
@@ -82,8 +89,8 @@ def compile(
         cache: Keep built pieces for later compiles. True, False or a folder.
         progress: Called with a step's name, and how many of how many parts of it are done.
     """
-    policy = Policy([cpu] if isinstance(cpu, str) else cpu, max_partitions, keep_idle)
-    job, output = read_job(model, dims, shapes, inputs), Path(output)
+    policy = Policy([cpu] if isinstance(cpu, str) else cpu, max_partitions, keep_idle, rewrite)
+    job, output = read_job(model, dims, shapes, inputs, const), Path(output)
     refuse_overwriting(output, job.files)
     checks = Checks(verify, min_snr, strict, Path(save_failures) if save_failures else None)
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs

@@ -8,6 +8,7 @@ from pathlib import Path
 from onnx_inlay.artifact.manifest import MANIFEST_KEY, PLAN_KEY, Manifest
 from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.compiler.execution.built import Built
+from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir.order import drop_unused
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.formats import schema
@@ -16,16 +17,16 @@ from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
 from onnx_inlay.formats.source import Source
 from onnx_inlay.formats.writer import side_file_name, write_weights
 from onnx_inlay.storage.store import Store
-from onnx_inlay.targets.protocol import Target
 
 _CONTEXT_DOMAIN = "com.microsoft"
 
 
-def assemble(cut: Cut, built: Sequence[Built], path: Path, target: Target, store: Store) -> None:
+def assemble(cut: Cut, built: Sequence[Built], path: Path, devices: Devices) -> None:
     """Write all but the plan, which is known only once this has been verified.
 
     `path` is in a staging folder of its own.
     """
+    store, target = devices.store, devices.npu.target
     for leftover in path.parent.iterdir():  # from a round that failed at the end
         leftover.unlink()
     graph, model, pieces = cut.prepared.graph, ModelProto(), iter(built)
@@ -43,7 +44,7 @@ def assemble(cut: Cut, built: Sequence[Built], path: Path, target: Target, store
             continue
         for node in graph.with_constants(nodes):
             model.graph.node.append(graph.nodes[node])
-            model.graph.node[-1].name = next(iter(cut.prepared.origins.names([node])), "")
+            model.graph.node[-1].name = next(iter(cut.prepared.user_nodes([node])), "")
     _keep_outputs_alive(model.graph)
     name_uniquely(model.graph)
     drop_unused(model.graph)

@@ -26,6 +26,8 @@ def _attempt(stages: Stages, recipe: Recipe) -> Plan | Recipe:
     placement = stages.survey(recipe, prepared)
     if isinstance(placement, Recipe):
         return placement
+    if rewritten := stages.rewrite(recipe, prepared, placement):
+        return rewritten
     cut = stages.cut(recipe, prepared, placement)
     if isinstance(cut, Recipe):
         return cut

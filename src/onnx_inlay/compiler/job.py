@@ -10,6 +10,7 @@ from typing import Any
 from onnx_inlay.artifact.manifest import MANIFEST_KEY
 from onnx_inlay.artifact.publishing import files_of
 from onnx_inlay.errors import InputError, ModelError
+from onnx_inlay.feeds.constants import freeze_inputs, read_constants, without_constants
 from onnx_inlay.feeds.files import read_feed
 from onnx_inlay.feeds.interface import Sizes, check_feed, inputs_of, settle
 from onnx_inlay.formats import schema
@@ -17,6 +18,7 @@ from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.schema import ModelProto
 from onnx_inlay.formats.source import Skeleton, Source, StrPath
 from onnx_inlay.ort.sessions import Feed
+from onnx_inlay.storage.stamps import Stamp, stamp
 
 Inputs = StrPath | Mapping[str, Any] | Sequence[StrPath | Mapping[str, Any]]
 
@@ -31,6 +33,17 @@ class Job:
     feed_labels: list[str]
     files: list[Path]
     """All that is read, and must not be overwritten."""
+    constants: Feed
+    """Inputs of the source that `model` holds as initializers."""
+    stamps: Mapping[Path, Stamp]
+    """Of the model's files, from before they were read."""
+
+    def refuse_changed_files(self) -> None:
+        if any(stamp(path) != before for path, before in self.stamps.items()):
+            raise ModelError(
+                f"{self.source.name} changed while it was being read. "
+                "Compile it again once it has been written."
+            )
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +53,7 @@ class Policy:
     pins: Sequence[str]
     max_partitions: int | None
     keep_idle: bool
+    rewrite: bool
 
     def __post_init__(self) -> None:
         if self.max_partitions is not None and self.max_partitions < 0:
@@ -61,20 +75,33 @@ class Checks:
                 "--min-snr needs a number of decibels, and cannot go with --no-verify."
             )
 
+    @property
+    def demand(self) -> str | None:
+        """The flag that needs the status to be "verified"."""
+        if self.min_snr is not None:
+            return "--min-snr"
+        return "--strict" if self.strict and self.verify else None
+
 
 def read_job(
     path: StrPath,
     dims: Mapping[str, int | str] | None,
     shapes: Mapping[str, Sequence[int | str]] | None,
     inputs: Inputs | None,
+    const: Mapping[str, Any] | None = None,
 ) -> Job:
     source = Source.from_file(path)
+    assert source.path is not None
+    stamps = {source.path: stamp(source.path)}
+    stamps |= {file: stamp(file) for file in source.external_files.values()}
     skeleton = source.skeleton()
     model = schema.parse(skeleton.model, source.name)
     compiled = any(node.op_type == "EPContext" for node in model.graph.node)
     if compiled or MANIFEST_KEY in source.outline.metadata:
         raise ModelError(f"{source.name} is compiled already. Give the model it was made from.")
     name_uniquely(model.graph)
+    constants = read_constants(const or {}, inputs_of(model.graph))
+    freeze_inputs(model, constants)
     skeleton = skeleton._replace(model=model.SerializeToString())
     expected = inputs_of(model.graph)
     given = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs or ())
@@ -83,7 +110,8 @@ def read_job(
     for item in given:
         feed = item if isinstance(item, Mapping) else read_feed(Path(item))
         labels.append("the given feed" if isinstance(item, Mapping) else Path(item).name)
+        feed = without_constants(feed, constants, labels[-1])
         feeds.append(check_feed(feed, expected, labels[-1]))
     sizes = settle(expected, dims or {}, shapes or {}, feeds)
     files += files_of(source)
-    return Job(source, skeleton, model, sizes, feeds, labels, files)
+    return Job(source, skeleton, model, sizes, feeds, labels, files, constants, stamps)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from onnx_inlay.artifact.plan import Plan, Verification
@@ -12,6 +12,8 @@ from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.ir.pieces import Piece
 from onnx_inlay.compiler.job import Checks, Job, Policy
+from onnx_inlay.compiler.numerics.answers import Answers
+from onnx_inlay.compiler.numerics.evidence import Evidence
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.crashes import avoid_crash, find_crash
 from onnx_inlay.compiler.partition.cut import Cut, cut, cycles
@@ -19,19 +21,19 @@ from onnx_inlay.compiler.partition.pins import pins
 from onnx_inlay.compiler.partition.placement import Placement
 from onnx_inlay.compiler.partition.survey import SurveyError, survey
 from onnx_inlay.compiler.plan_builder import Outcome, build_plan
-from onnx_inlay.compiler.prepare.prepared import Prepared, prepare
-from onnx_inlay.compiler.recipe import Move, Recipe
+from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer
+from onnx_inlay.compiler.recipe import Finding, Move, Recipe
+from onnx_inlay.compiler.rewrites import triggers
+from onnx_inlay.compiler.rewrites.rewriter import Rewriter
+from onnx_inlay.compiler.rewrites.triggers import Trouble
 from onnx_inlay.compiler.verify.bug_reports import save_failure
-from onnx_inlay.compiler.verify.cures import Repairer
-from onnx_inlay.compiler.verify.end_to_end import end_to_end, preparation_fault
-from onnx_inlay.compiler.verify.examiner import Examiner, Fault
-from onnx_inlay.compiler.verify.metrics import EXACT, show
-from onnx_inlay.compiler.verify.reference import Answers, Reference, UnverifiableError
+from onnx_inlay.compiler.verify.cures import Curer
+from onnx_inlay.compiler.verify.end_to_end import EndToEnd
+from onnx_inlay.compiler.verify.probes import Passed
+from onnx_inlay.compiler.verify.trials import Fault, Trials
+from onnx_inlay.compiler.verify.verifier import Verifier
 from onnx_inlay.errors import CompileError, InputError, VerificationError
-from onnx_inlay.formats.source import Source
 from onnx_inlay.isolation import ChildError
-from onnx_inlay.ort.errors import plain_message
-from onnx_inlay.ort.sessions import Feed
 
 _log = logging.getLogger(__name__)
 
@@ -50,150 +52,158 @@ class Stages:
         self._job, self._policy, self._checks, self._path = job, policy, checks, path
         self._store, self._cpu, self._npu = self._devices = devices
         self._progress = progress or (lambda *_: None)
-        self._prepared: tuple[object, Prepared] | None = None
-        self._reference: Reference | None = None
+        self._preparer = Preparer(job, self._store, self._cpu)
+        self._evidence = Evidence(job, self._cpu, self._progress)
+        self._rewriter = Rewriter(policy.rewrite, self._evidence, devices)
+        self._faithful: Prepared | None = None
+        self._passed: Passed = {}
         self.only_plans = path is None
 
     def prepare(self, recipe: Recipe) -> Prepared | Recipe:
-        choices = recipe.sizes, recipe.baked, recipe.as_written
-        if self._prepared and self._prepared[0] == choices:
-            return self._prepared[1]
         self._progress("preparing", 0, 1)
-        prepared = prepare(self._job, recipe, self._store, self._cpu)
-        if isinstance(prepared, Recipe):
-            return prepared
-        self._prepared, self._reference = (choices, prepared), None
-        return prepared
+        return self._preparer.prepare(recipe)
 
     def survey(self, recipe: Recipe, prepared: Prepared) -> Placement | Recipe:
-        graph, origins, npu = prepared.graph, prepared.origins, self._npu
-        npu.host()  # a plugin that cannot start must not pass for one that refuses everything
+        self._npu.host()  # a plugin that cannot start must not pass for one that refuses everything
         self._progress("surveying", 0, 1)
-        ineligible = reasons.ineligible(graph, origins, self._job.sizes)
-        decisions = [*pins(graph, origins, self._policy.pins), *recipe.decisions]
+        ineligible = reasons.ineligible(prepared, self._job.sizes)
+        decisions = [*pins(prepared, self._policy.pins), *recipe.decisions]
         try:
-            placement = survey(graph, ineligible, decisions, npu)
+            placement = survey(prepared.graph, ineligible, decisions, self._npu)
         except SurveyError as error:
-            self._progress("finding what the survey fails on", 0, 1)
-            return avoid_crash(recipe, find_crash(graph, error, npu), graph, origins)
-        if placement.refused_constants and not recipe.baked:
+            return self._after_a_crash(recipe, prepared, error)
+        if placement.refused_constants and not (recipe.baked or recipe.rewrites):
             return replace(recipe, baked=tuple(sorted(placement.refused_constants)))
-        return placement
+        return self._check_preparation(recipe, prepared) or placement
+
+    def rewrite(self, recipe: Recipe, prepared: Prepared, placement: Placement) -> Recipe | None:
+        graph, on_npu = prepared.graph, list(placement.accepted)
+        pinned = {name for pin in pins(prepared, self._policy.pins) for name in pin.nodes}
+        refused = triggers.refusals(graph, placement, pinned)
+        if revised := self._rewriter.rewrite(recipe, prepared, refused, on_npu):
+            return revised
+        # Without feeds or verification, nothing else would run the model.
+        if self._checks.verify or self._job.feeds:
+            return self._rewriter.for_range(recipe, prepared, placement)
+        return None
 
     def cut(self, recipe: Recipe, prepared: Prepared, placement: Placement) -> Cut | Recipe:
         if demotion := cycles(prepared.graph, placement):
             return recipe.deciding(demotion)
-        return cut(prepared, placement, self._policy, self._cpu)
+        chosen, revised = cut(prepared, placement, self._policy, self._cpu), recipe
+        for rewrite, why in triggers.unpaid(recipe, chosen):
+            revised = revised.undoing(rewrite, why)
+        return chosen if revised is recipe else revised
 
-    def build(self, recipe: Recipe, chosen: Cut) -> list[Built | None] | Recipe:
-        """None for a piece that failed, which verification looks into."""
-        graph = chosen.prepared.graph
-        if revised := self._check_preparation(recipe, chosen.prepared):
-            return revised
-        built = self._npu.each(self._build, chosen.pieces(), partial(self._progress, "building"))
-        declined = [graph.owner.get(n, n) for piece in built if piece for n in piece.declined]
-        return recipe.deciding(Move(graph.names(declined), reasons.DECLINED)) if declined else built
+    def build(self, recipe: Recipe, chosen: Cut) -> list[Built] | Recipe:
+        graph, exposed = chosen.prepared.graph, chosen.placement.exposed
+        results = self._npu.each(self._build, chosen.pieces(), partial(self._progress, "building"))
+        built = [piece for piece in results if piece]
+        if declined := [graph.owner.get(n, n) for piece in built for n in piece.declined]:
+            return recipe.deciding(Move(graph.names(declined), reasons.DECLINED))
+        builds = Trials(graph, self._devices).builds
+        symptoms = ((nodes, builds(nodes, exposed)) for nodes in chosen.npu_partitions)
+        if faults := [Fault(nodes, symptom, builds) for nodes, symptom in symptoms if symptom]:
+            self._progress(f"finding the cause: {faults[0].symptom.detail}", 0, 1)
+            return Curer(chosen, self._npu, self._rewriter, lambda _: False).cure(recipe, faults)
+        return built
 
-    def verify(self, recipe: Recipe, chosen: Cut, results: list[Built | None]) -> Outcome | Recipe:
+    def verify(self, recipe: Recipe, chosen: Cut, built: list[Built]) -> Outcome | Recipe:
         assert self._path is not None
-        pieces, built = chosen.pieces(), [piece for piece in results if piece]
-        graph, min_snr = chosen.prepared.graph, self._checks.min_snr
-        examiner = Examiner(graph, self._devices, self._reference, min_snr)
-        scores, faults = examiner.examine(pieces, chosen.placement, self._progress)
-        if not faults:
-            assemble(chosen, built, self._path, self._npu.target, self._store)
-            verification, faults = self._check_artifact(recipe, chosen, examiner, pieces)
-        if not faults:
-            return Outcome([f for piece in built for f in piece.fusions], scores, verification)
-        self._progress(f"finding the cause: {faults[0].symptom.detail}", 0, 1)
-        repairer = Repairer(chosen.prepared, examiner, self._npu)
-        return repairer.repair(recipe, chosen.placement, faults)
+        assemble(chosen, built, self._path, self._devices)
+        fusions = [fusion for piece in built for fusion in piece.fusions]
+        end = self._end_to_end(chosen.prepared)
+        if isinstance(end, str):
+            if recipe.as_written:  # otherwise optimising has shown that the CPU can
+                self._check_cpu_nodes(chosen)
+            verification = Verification("not verified", end, self._npu.host())
+            return Outcome(fusions, [None] * len(built), self._demanded(verification))
+        verifier = Verifier(
+            chosen, end, self._checks, self._devices, self._rewriter, self._progress
+        )
+        found = verifier.verify(recipe, self._path, self._passed)
+        if isinstance(found, Recipe):
+            return found
+        return Outcome(fusions, found.scores, self._demanded(found.verification))
 
     def describe(self, recipe: Recipe, chosen: Cut, outcome: Outcome | None = None) -> Plan:
-        return build_plan(self._job, self._npu.target, recipe, chosen, outcome)
+        warnings = [pardon.warning for pardon in recipe.pardons]
+        warnings += self._rewriter.range_warnings(chosen)
+        return build_plan(self._job, self._npu.target, recipe, chosen, warnings, outcome)
 
     def announce(self, old: Recipe, new: Recipe) -> None:
         """Log what was learnt, and report or refuse each new fault."""
         for line in new.news_since(old):
             _log.info("%s", line)
-        for finding in new.findings[len(old.findings) :]:
-            if self._checks.save_failures:
-                save_failure(self._checks.save_failures, finding, self._npu.target)
-            if self._checks.strict:
-                raise VerificationError(
-                    f"the fault is in {', '.join(map(repr, finding.nodes))}: {finding.fault}. "
-                    f"Without --strict, this is the repair: {finding.cure}."
-                )
+        for finding in (finding for finding in new.findings if finding not in old.findings):
+            self._report(finding)
+
+    def _report(self, finding: Finding) -> None:
+        _log.info("fault in %s: %s; %s", ", ".join(finding.user_nodes), finding.fault, finding.cure)
+        if self._checks.save_failures:
+            save_failure(self._checks.save_failures, finding, self._npu.target)
+        if self._checks.strict:
+            raise VerificationError(
+                f"the fault is in {', '.join(map(repr, finding.user_nodes))}: {finding.fault}. "
+                f"Without --strict, this is the repair: {finding.cure}."
+            )
+
+    def _after_a_crash(self, recipe: Recipe, prepared: Prepared, error: SurveyError) -> Recipe:
+        self._progress("finding what the survey fails on", 0, 1)
+        crash = find_crash(prepared.graph, error, self._npu)
+        moved = avoid_crash(recipe, crash, prepared)
+        troubles = [Trouble("fault", sorted(copy.values()), crash.detail) for copy in crash.copies]
+        finding = replace(moved.findings[-1], moved=[])
+        return self._rewriter.cure(recipe, prepared, troubles, [], finding) or moved
 
     def _build(self, piece: Piece) -> Built | None:
         with contextlib.suppress(ChildError):
             return self._npu.build(piece)
         return None
 
-    @cached_property
-    def _answers(self) -> Answers | str:
-        """The source's outputs, or why there are none."""
+    def _end_to_end(self, prepared: Prepared) -> EndToEnd | str:
+        """The judge of the model's outputs, or why there is none."""
         if not self._checks.verify:
             return "--no-verify"
         if self._npu.host() == "compile-only":
             return "this host can compile for the NPU, but not run the result"
-        self._progress("running the source on the CPU", 0, 1)
-        try:
-            return Answers(self._job, self._cpu)
-        except UnverifiableError as error:
-            return str(error)
+        answers, reference = self._evidence.answers, self._evidence.reference(prepared.graph)
+        if isinstance(answers, InputError):
+            raise answers
+        if not isinstance(answers, Answers) or reference is None:
+            return str(answers)
+        return EndToEnd(answers, reference, self._npu.target.arithmetic)
 
     def _check_preparation(self, recipe: Recipe, prepared: Prepared) -> Recipe | None:
-        answers, graph = self._answers, prepared.graph
-        taken = {value.name for value in graph.model.graph.input}
+        """Rewrites have a check of their own."""
+        if self.only_plans or prepared is self._faithful or recipe.rewrites:
+            return None
+        taken = {value.name for value in prepared.graph.model.graph.input}
         if frozen := sorted({name for feed in self._job.feeds for name in feed} - taken):
             raise InputError(
                 f"a feed overrides the initializer {frozen[0]!r}, which the artifact holds as a "
                 "constant. Leave it out, or export the model with it as a plain input."
             )
-        if isinstance(answers, str) or self._reference:
+        end, self._faithful = self._end_to_end(prepared), prepared
+        if isinstance(end, str):
+            self._demanded(Verification("not verified", end))  # before any time goes into building
             return None
-        self._reference = Reference(graph, answers, self._cpu)
-        fault = preparation_fault(graph, self._reference)
+        fault = end.preparation_fault()
         if fault and recipe.as_written:
             raise VerificationError(
                 f"{self._job.source.name} cannot be prepared: {fault}. Check the dimensions given."
             )
         return Recipe(recipe.sizes, as_written=fault) if fault else None
 
-    def _check_artifact(
-        self, recipe: Recipe, chosen: Cut, examiner: Examiner, pieces: list[Piece]
-    ) -> tuple[Verification, list[Fault]]:
-        answers, graph, host = self._answers, chosen.prepared.graph, self._npu.host()
-        if isinstance(answers, str):
-            if recipe.as_written:  # otherwise optimising has shown that the CPU can
-                self._check_cpu_nodes(chosen)
-            return Verification("not verified", answers, host), []
-        self._progress("running the artifact in a fresh process", 0, 1)
-        outputs = self._run_artifact(answers.feeds, on_npu=bool(pieces))
-        worst, noise, fault = end_to_end(graph, examiner, pieces, outputs, self._checks.min_snr)
-        caveat = None
-        if worst is None:
-            caveat = "every output is random, so only the partitions were compared"
-        elif noise is not None:
-            twin = f": on the CPU alone, fp16-sized noise gives {show(noise)}" * (noise < EXACT)
-            caveat = f"rounding adds up in this model{twin}. Judge it by its task, or set --min-snr"
-        snr_db = worst and round(worst, 1)
-        return Verification("verified", caveat, host, answers.label, snr_db), [
-            fault
-        ] if fault else []
-
-    def _run_artifact(self, feeds: list[Feed], *, on_npu: bool) -> list[Feed]:
-        assert self._path is not None
-        try:
-            if on_npu:
-                return self._npu.run_afresh(self._path, feeds)
-            return self._cpu.run(Source.from_file(self._path).skeleton(), feeds, optimise=True)
-        except ChildError as error:
+    def _demanded(self, verification: Verification) -> Verification:
+        """A demand that cannot be checked fails."""
+        flag = self._checks.demand
+        if flag and verification.status != "verified":
             raise VerificationError(
-                f"each partition works, but the whole artifact does not: {plain_message(error)}. "
-                "Check the dimensions given, or try a lower --max-partitions."
-            ) from None
+                f"{flag} cannot be met, as the result is {verification.status}: "
+                f"{verification.reason}. Without {flag}, the artifact is written and says so."
+            )
+        return verification
 
     def _check_cpu_nodes(self, chosen: Cut) -> None:
         graph = chosen.prepared.graph

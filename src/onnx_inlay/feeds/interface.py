@@ -66,7 +66,7 @@ def check_feed(feed: Mapping[str, Any], inputs: Sequence[Input], label: str) -> 
             given = feed[value.name]
             array = np.asarray(given, None if hasattr(given, "dtype") else dtype)
             is_text = value.element == STRING and array.dtype.kind == "U"
-            if (array.dtype != dtype and not is_text) or not _fits(array.shape, value.shape):
+            if (array.dtype != dtype and not is_text) or not fits(array.shape, value.shape):
                 faults.append(f"{value.name!r} is {array.dtype} {show_shape(array.shape)}")
             checked[value.name] = array
     if faults:
@@ -110,7 +110,7 @@ def settle(
             size if isinstance(size, int) else free
             for size, free in zip(chosen, declared, strict=True)
         )
-        if misfit := [found for found in fed if not _fits(found, shape)]:
+        if misfit := [found for found in fed if not fits(found, shape)]:
             raise InputError(
                 f"input {name!r} is compiled as {show_shape(shape)}, but a feed has "
                 f"{show_shape(misfit[0])}. Make them agree, or pass --dim NAME={DYNAMIC}."
@@ -150,7 +150,7 @@ def _check_choices(
         if size != DYNAMIC and not (isinstance(size, int) and 0 <= size < 1 << 31):
             raise InputError(f"{size!r} is not a size. Give a whole number, or {DYNAMIC!r}.")
     for name, shape in shapes.items():
-        if name not in tensors or not _fits(shape, tensors[name].shape):
+        if name not in tensors or not fits(shape, tensors[name].shape):
             raise InputError(
                 f"the shape {show_shape(tuple(shape))} for {name!r} fits no input. "
                 f"The model has {', '.join(map(str, tensors.values()))}."
@@ -161,7 +161,7 @@ def _plain(size: Any) -> Any:
     return int(size) if isinstance(size, np.integer) else size
 
 
-def _fits(shape: Sequence[int | str], declared: Shape | None) -> bool:
+def fits(shape: Sequence[int | str], declared: Shape | None) -> bool:
     return declared is None or (
         len(shape) == len(declared)
         and all(a == b or not isinstance(b, int) for a, b in zip(shape, declared, strict=True))

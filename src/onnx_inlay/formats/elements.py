@@ -47,6 +47,10 @@ TENSOR_TYPES = {f"tensor({element.name})": code for code, element in ELEMENTS.it
 """Element codes by ONNX Runtime's name for a value's type."""
 
 
+def element_of(numpy_type: str) -> int:
+    return next(code for code, element in ELEMENTS.items() if element.numpy == numpy_type)
+
+
 def bits(element: int) -> int:
     """Zero for strings, and for types newer than this table."""
     return ELEMENTS[element].bits if element in ELEMENTS else 0

@@ -4,11 +4,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
 
 from onnx_inlay.errors import ModelError
+from onnx_inlay.formats.elements import element_of
 
 if TYPE_CHECKING or "onnx" in sys.modules:
     from onnx import onnx_ml_pb2 as _generated
@@ -20,6 +21,7 @@ else:
     _generated.__spec__.loader.exec_module(_generated)
 
 AttributeProto = _generated.AttributeProto
+FunctionProto = _generated.FunctionProto
 GraphProto = _generated.GraphProto
 ModelProto = _generated.ModelProto
 NodeProto = _generated.NodeProto
@@ -69,6 +71,11 @@ def make_node(
     for name, value in integers.items():
         node.attribute.add(name=name, i=value, type=AttributeProto.INT)
     return node
+
+
+def make_tensor(name: str, array: Any) -> TensorProto:
+    element = element_of(array.dtype.name)
+    return TensorProto(name=name, data_type=element, dims=array.shape, raw_data=array.tobytes())
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

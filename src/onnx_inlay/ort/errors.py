@@ -17,6 +17,10 @@ def plain_message(error: object) -> str:
     return text.rstrip(". ")
 
 
+def lacks_kernel(error: object) -> bool:
+    return "NOT_IMPLEMENTED" in str(error)
+
+
 def wants_custom_ops(error: object) -> bool:
     return bool(re.search("is not a registered function/op|No Op registered for", str(error)))
 

@@ -17,12 +17,12 @@ NO_OPTIMISATION = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
 ONLY_FATAL = 4
 
 
-def literal_options(skeleton: Skeleton) -> Any:
+def literal_options(skeleton: Skeleton, *, prepack: bool = False) -> Any:
     """Options that run a graph just as it is written, and log nothing: errors are raised."""
     options = ort.SessionOptions()
     options.graph_optimization_level = NO_OPTIMISATION
     options.log_severity_level = ONLY_FATAL
-    options.add_session_config_entry(DISABLE_PREPACKING, "1")
+    options.add_session_config_entry(DISABLE_PREPACKING, "0" if prepack else "1")
     # Planned reuse trusts declared shapes, and an arena would hold on to every temporary.
     options.enable_mem_reuse = options.enable_cpu_mem_arena = False
     options.add_session_config_entry(WEIGHTS_FOLDER, str(skeleton.folder))
@@ -41,9 +41,12 @@ def run_feeds(session: Any, feeds: Iterable[Mapping[str, Any]]) -> list[Feed]:
     return [dict(zip(outputs, result, strict=True)) for result in results]
 
 
-def run_on_cpu(skeleton: Skeleton, feeds: Iterable[Feed], optimise: bool = False) -> list[Feed]:
+def run_on_cpu(
+    skeleton: Skeleton, feeds: Iterable[Feed], optimise: bool = False, prepack: bool = False
+) -> list[Feed]:
     """With no feeds, this only checks that the CPU has every kernel."""
-    options = literal_options(skeleton)
+    options = literal_options(skeleton, prepack=prepack)
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     return run_feeds(ort.InferenceSession(skeleton.model, options, enable_fallback=False), feeds)

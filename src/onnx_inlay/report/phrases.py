@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from onnx_inlay.artifact.plan import Plan, Repair
+from onnx_inlay.artifact.plan import OutputCheck, Plan, Repair, Rewrite, Verification
 
 _EXACT = 200.0
 _SLIGHT_SHARE = 0.001
@@ -37,7 +37,7 @@ def verdict(plan: Plan) -> str:
         verb = "can run" if plan.blockers else "runs"
         return f"Nothing {verb} on the NPU: every node is on the CPU."
     macs = [sum(partition.macs for partition in side) for side in (on_npu, plan.partitions)]
-    nodes = sum(len(partition.nodes) for partition in on_npu)
+    nodes = sum(node.device == "npu" for node in plan.nodes)
     return (
         f"The NPU takes {share(*macs)} of the estimated compute "
         f"({nodes:,} of {plural(len(plan.nodes), 'node')}) in {plural(len(on_npu), 'partition')}. "
@@ -65,16 +65,33 @@ def boundary_bytes(plan: Plan) -> int:
 def verification(plan: Plan) -> str:
     if (found := plan.verification) is None:
         return "This is a plan: nothing was built or verified."
-    if found.status != "verified":
+    return status(found, bool(plan.npu_partitions))
+
+
+def status(found: Verification, on_npu: bool = True) -> str:
+    if found.status == "not verified":
         return f"Built, but not verified: {found.reason}."
-    where = (
-        f"on the {'NPU' if found.host == 'npu' else found.host}"
-        if plan.npu_partitions
-        else "on the CPU"
-    )
+    device = ("NPU" if found.host == "npu" else found.host) if on_npu else "CPU"
+    opening = f"{found.status.capitalize()} on the {device} with {found.inputs}"
+    if found.status != "verified":
+        return f"{opening}: {found.reason}."
     score = "" if found.snr_db is None else f": {decibels(found.snr_db)} against the source"
+    if found.outputs and all(check.metric != "snr" for check in found.outputs):
+        score = f": {output_score(min(found.outputs, key=lambda check: check.score or 0))}"
     caveat = f" Note that {found.reason}." if found.reason else ""
-    return f"Verified {where} with {found.inputs}{score}.{caveat}"
+    return f"{opening}{score}.{caveat}"
+
+
+def output_score(check: OutputCheck) -> str:
+    if check.score is None:
+        return "random, so not compared"
+    if check.metric != "snr":
+        return f"{share(round(1e4 * check.score), 10_000)} of the {check.metric} agree"
+    return decibels(check.score)
+
+
+def rewrite(found: Rewrite) -> str:
+    return f"{found.rule} ({'exact' if found.exact else 'approximate'})"
 
 
 def fusion_counts(plan: Plan) -> dict[str, str]:

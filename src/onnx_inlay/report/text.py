@@ -23,6 +23,14 @@ def overview(plan: Plan, *, short: bool = False) -> str:
         [_clip(f"  {kind}: {counts}")] for kind, counts in phrases.fusion_counts(plan).items()
     ]
     lines += _section("Fusions", fusions, most)
+    rewrites = [
+        [
+            _clip(f"  {phrases.rewrite(found)}: {phrases.some(found.nodes, 1)}"),
+            _wrap(f"why: {found.why}", 4, 2),
+        ]
+        for found in plan.rewrites
+    ]
+    lines += _section("Rewrites", rewrites, most)
     repairs = [
         [_clip(f"  {phrases.some(found.nodes)}"), _wrap(phrases.repair(found), 4, 2)]
         for found in plan.repairs
@@ -49,8 +57,10 @@ def stories(plan: Plan, patterns: Sequence[str]) -> str:
 
 def _story(plan: Plan, node: Node) -> Iterator[str]:
     yield printable(f"{node.name} ({node.op_type})")
+    devices = " and the ".join(device.upper() for device in node.devices)
     facts = [
-        ("runs on", f"the {node.device.upper()}, in partition {node.partition}"),
+        ("runs on", f"the {devices}, in partition {', '.join(map(str, node.partitions))}"),
+        ("inside", node.parent),
         ("compute", f"{phrases.work(node.macs)}, estimated"),
         ("note", node.note),
         ("why", node.reason),
@@ -61,6 +71,8 @@ def _story(plan: Plan, node: Node) -> Iterator[str]:
         facts.append(
             ("fusion", f"{fusion.kind} of {phrases.some(fusion.nodes, 8)}, {fusion.status}{why}")
         )
+    for rewrite in (rewrite for rewrite in plan.rewrites if node.name in rewrite.nodes):
+        facts.append(("rewrite", f"{phrases.rewrite(rewrite)}, because {rewrite.why}"))
     for found in plan.repairs:
         if node.name in found.nodes or node.name in found.moved:
             facts.append(("repair", phrases.repair(found)))

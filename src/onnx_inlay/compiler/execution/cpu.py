@@ -23,8 +23,15 @@ class Cpu:
     def call(self, function: Callable[..., _R], *args: object) -> _R:
         return self._workers.call(function, *args)
 
-    def run(self, model: Skeleton, feeds: Sequence[Feed], *, optimise: bool = False) -> list[Feed]:
-        return self.call(run_on_cpu, model, feeds, optimise)
+    def run(
+        self,
+        model: Skeleton,
+        feeds: Sequence[Feed],
+        *,
+        optimise: bool = False,
+        prepack: bool = False,
+    ) -> list[Feed]:
+        return self.call(run_on_cpu, model, feeds, optimise, prepack)
 
     def refusal(self, graph: Graph, nodes: Sequence[int]) -> str | None:
         """Why the CPU cannot run these nodes, if it lacks a kernel."""

@@ -1,6 +1,8 @@
 """All that the compiler asks of a target: in child processes, and never twice."""
 
+import logging
 import platform
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -20,6 +22,7 @@ from onnx_inlay.targets.protocol import Group, Host, Target
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+_log = logging.getLogger(__name__)
 _BUILT = "piece.onnx"
 
 
@@ -35,6 +38,7 @@ class Npu:
         self._workers = Workers(timeout)
         self._threads = ThreadPoolExecutor(jobs)
         self._failed_builds: dict[str, ChildError] = {}
+        self._failure_repeated = False
         self._host: Future[Host] = self._threads.submit(self._check)
 
     def close(self) -> None:
@@ -65,7 +69,7 @@ class Npu:
 
     def survey(self, piece: Piece) -> list[Group]:
         def ask() -> list[Any]:
-            return _plain(self._workers.call(self.target.survey, piece.skeleton))
+            return _plain(self._twice(self.target.survey, piece.skeleton))
 
         return _in_graph(cache.noted(self._store, self.key("survey", piece.digest), ask), piece)
 
@@ -75,7 +79,7 @@ class Npu:
             raise self._failed_builds[name]
 
         def make(folder: Path) -> list[Any]:
-            return _plain(self._workers.call(self.target.build, piece.skeleton, folder / _BUILT))
+            return _plain(self._twice(self.target.build, piece.skeleton, folder / _BUILT))
 
         label = f"{len(piece.nodes)} nodes for {self.target.soc}"
         try:
@@ -86,7 +90,7 @@ class Npu:
         return read_built(entry.folder / _BUILT, piece, _in_graph(entry.data, piece))
 
     def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
-        return self._workers.call(self.target.run, model, feeds)
+        return self._twice(self.target.run, model, feeds)
 
     def run_afresh(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
         self._workers.end_idle()
@@ -96,12 +100,36 @@ class Npu:
         """Name something in the cache that depends on the target's software."""
         return key(kind, self._software, *parts)
 
-    def _check(self) -> Host:
-        def ask() -> Host:
-            return self._workers.call_within(self._patience, self.target.check)
+    def _twice(self, method: Callable[..., _R], *args: object) -> _R:
+        """A failure is blamed on a model only if it repeats.
 
-        host: Host = cache.noted(self._store, self.key("host", platform.node()), ask)
-        return host
+        Once one has, a search for its cause follows, whose failures are expected.
+        """
+        started = time.monotonic()
+        try:
+            return self._workers.call(method, *args)
+        except ChildError as error:
+            if error.kind == "timeout" or self._failure_repeated:
+                raise
+            _log.info("trying again after: %s", plain_message(error))
+        finally:
+            _log.debug("%s took %.2f s", method.__name__, time.monotonic() - started)
+        try:
+            return self._workers.call(method, *args)
+        except ChildError:
+            self._failure_repeated = True
+            raise
+
+    def _check(self) -> Host:
+        name = self.key("host", platform.node())
+        host: Host | None = self._store.recall(name)
+        # That nothing runs here may be a passing failure, so it must repeat, and is never noted.
+        for _ in range(2):
+            if host in (None, "compile-only"):
+                host = self._workers.call_within(self._patience, self.target.check)
+                if host != "compile-only":
+                    self._store.remember(name, host)
+        return host or "compile-only"
 
 
 def _plain(groups: Sequence[Group]) -> list[Any]:

@@ -3,27 +3,25 @@
 import math
 from collections.abc import Iterable
 
+from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.formats import schema
-
-# This is what the ops mean, not what a target supports.
-_ONLY_MOVE_DATA = """
-    Cast CastLike Concat Constant ConstantOfShape DepthToSpace DequantizeLinear Dropout
-    DynamicQuantizeLinear Expand Flatten Gather GatherBlockQuantized GatherElements GatherND
-    Identity Pad QuantizeLinear Reshape Shape Size Slice SpaceToDepth Split Squeeze Tile Transpose
-    Unsqueeze
-"""
-_FREE = frozenset(_ONLY_MOVE_DATA.split())
 
 
 def total_macs(graph: Graph, nodes: Iterable[int]) -> int:
     return sum(macs(graph, node) for node in nodes)
 
 
+def contracts(graph: Graph, node: int) -> bool:
+    """Does it sum products, as MatMul and Conv do? Other nodes touch each element about once."""
+    names = (*graph.reads[node][:1], *graph.writes[node])
+    return macs(graph, node) > max((graph.values[name].elements for name in names), default=1)
+
+
 def macs(graph: Graph, index: int) -> int:
     node = graph.nodes[index]
     op_type = node.op_type
-    if op_type in _FREE or index in graph.constant_nodes:
+    if op_type in ops.MOVES_DATA or index in graph.constant_nodes:
         return 0
     if bodies := list(schema.subgraphs(node)):  # at the least, one body uses each weight once
         captured = sum(graph.values[n].elements for n in graph.reads[index] if n not in node.input)

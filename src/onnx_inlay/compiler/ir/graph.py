@@ -1,14 +1,17 @@
 """The prepared model, indexed for the questions that the compiler asks of it."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from onnx_inlay.feeds.interface import show_shape
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS, TENSOR_TYPES, bits
 from onnx_inlay.formats.schema import ModelProto, NodeProto, Shape, ValueInfoProto
+from onnx_inlay.formats.source import Skeleton
 
 QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
@@ -24,6 +27,19 @@ class Value(NamedTuple):
     @property
     def element(self) -> int:
         return TENSOR_TYPES.get(self.type, 0)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """`object` for all that is not a tensor of numbers."""
+        return np.dtype((self.element and ELEMENTS[self.element].numpy) or "object")
+
+    @property
+    def is_array(self) -> bool:
+        return self.dtype.kind != "O"
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.kind == "f"
 
     @property
     def fixed(self) -> bool:
@@ -115,6 +131,16 @@ class Graph:
     def successors(self, node: int) -> list[int]:
         return [reader for name in self.writes[node] for reader in self.consumers.get(name, ())]
 
+    def reach(self, nodes: Iterable[int], step: Callable[[int], Iterable[int]]) -> set[int]:
+        """These nodes, and all that any number of steps lead to."""
+        found = set(nodes)
+        pending = list(found)
+        while pending:
+            new = set(step(pending.pop())) - found
+            found |= new
+            pending += new
+        return found
+
     def is_constant(self, name: str) -> bool:
         return name in self.initializers or self.producer.get(name) in self.owner
 
@@ -161,6 +187,9 @@ class Graph:
             joins = centre is not None and centre in members and not self.is_qdq(centre)
             units.setdefault(centre if joins and centre is not None else node, []).append(node)
         return [units[centre] for centre in sorted(units)]
+
+    def skeleton(self) -> Skeleton:
+        return Skeleton(self.model.SerializeToString(), self.folder)
 
     def info(self, name: str, alias: str | None = None) -> ValueInfoProto:
         value = self.values[name]

@@ -57,6 +57,20 @@ def likeness(graph: Graph, nodes: Iterable[int]) -> Hashable:
     )
 
 
+def by_kind(graph: Graph, parts: Iterable[Sequence[int]]) -> list[list[Sequence[int]]]:
+    """Sort parts into those that have the same ops, settings and shapes."""
+    kinds: dict[Hashable, list[Sequence[int]]] = {}
+    for part in parts:
+        values = (graph.values[name] for node in part for name in graph.reads[node])
+        settings = (graph.initializers.get(name) for node in part for name in graph.reads[node])
+        scalars = tuple(t.raw_data for t in settings if t is not None and len(t.raw_data) <= 16)
+        plain = scalars if not any(map(graph.is_qdq, part)) else ()
+        kinds.setdefault((*(kind_of(graph, node) for node in part), *values, plain), []).append(
+            part
+        )
+    return list(kinds.values())
+
+
 def _match(graph: Graph, pattern: set[int], candidate: int) -> Copy | None:
     """Grow a copy from the pattern's last node, along its edges in both directions."""
     copy: Copy = {}
@@ -67,7 +81,7 @@ def _match(graph: Graph, pattern: set[int], candidate: int) -> Copy | None:
             if copy[ours] != theirs:
                 return None
             continue
-        if _kind(graph, ours) != _kind(graph, theirs):
+        if kind_of(graph, ours) != kind_of(graph, theirs):
             return None
         copy[ours] = theirs
         for mine, other in zip(graph.nodes[ours].input, graph.nodes[theirs].input, strict=True):
@@ -85,11 +99,13 @@ def _next_reader(graph: Graph, pattern: set[int], copy: Copy) -> list[tuple[int,
         for reader in graph.successors(ours):
             if reader in pattern and reader not in copy:
                 unused = (node for node in graph.successors(theirs) if node not in copy.values())
-                return [(reader, n) for n in unused if _kind(graph, n) == _kind(graph, reader)][:1]
+                return [(reader, n) for n in unused if kind_of(graph, n) == kind_of(graph, reader)][
+                    :1
+                ]
     return []
 
 
-def _kind(graph: Graph, index: int) -> Hashable:
+def kind_of(graph: Graph, index: int) -> Hashable:
     node = graph.nodes[index]
     operands = [name and (graph.values[name].type, graph.is_constant(name)) for name in node.input]
     attributes = sorted(attribute.SerializeToString() for attribute in node.attribute)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.ir.order import tidy
 from onnx_inlay.formats.schema import ModelProto
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.storage.stamps import digest
@@ -59,3 +60,11 @@ def side_by_side(
     model.graph.initializer.extend(graph.initializers[name] for name in weights)
     skeleton = Skeleton(model.SerializeToString(), graph.folder)
     return Piece(nodes, inputs, list(outputs), skeleton, digest(content))
+
+
+def giving(graph: Graph, model: ModelProto, names: Iterable[str]) -> Skeleton:
+    """Change a model so that it computes just these of the graph's values."""
+    del model.graph.output[:]
+    model.graph.output.extend(graph.info(name) for name in dict.fromkeys(names))
+    tidy(model)
+    return Skeleton(model.SerializeToString(), graph.folder)

@@ -12,12 +12,19 @@ _HEAVY_BYTES = 1 << 20
 
 
 def batches(
-    graph: Graph, items: Iterable[_T], nodes_of: Callable[[_T], Iterable[int]]
+    graph: Graph,
+    items: Iterable[_T],
+    nodes_of: Callable[[_T], Iterable[int]],
+    *,
+    activations_too: bool = False,
 ) -> Iterator[list[_T]]:
     batch: list[_T] = []
     held = 0
     for item in items:
         size = weight_bytes(graph, nodes_of(item))
+        if activations_too:
+            sides = graph.boundary(list(nodes_of(item)))
+            size += sum(graph.values[name].size for side in sides for name in side)
         if batch and size and held + size > _BATCH_BYTES:
             yield batch
             batch, held = [], 0

@@ -9,9 +9,9 @@ from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.patterns import Copy, copies_of, likeness, shrink
 from onnx_inlay.compiler.ir.pieces import Piece, side_by_side
-from onnx_inlay.compiler.ir.provenance import Origins
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.survey import SurveyError
+from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Finding, Move, Recipe
 from onnx_inlay.isolation import ChildError
 
@@ -53,8 +53,9 @@ def find_crash(graph: Graph, error: SurveyError, npu: Npu) -> Crash:
     return Crash(str(error), piece(culprit), copies)
 
 
-def avoid_crash(recipe: Recipe, crash: Crash, graph: Graph, origins: Origins) -> Recipe:
+def avoid_crash(recipe: Recipe, crash: Crash, prepared: Prepared) -> Recipe:
     """Keep the cheapest unit that the crash needs out of the target's sight."""
+    graph = prepared.graph
 
     def cost(unit: list[int]) -> tuple[bool, int]:
         return graph.is_qdq(graph.centre(unit)), total_macs(graph, unit)
@@ -64,6 +65,6 @@ def avoid_crash(recipe: Recipe, crash: Crash, graph: Graph, origins: Origins) ->
     moved = [copy[node] for copy in crash.copies for node in victim]
     move = Move(graph.names(moved), reasons.repaired(crash.detail), unasked=True)
     cure = f"moved {graph.nodes[graph.centre(victim)].op_type} to the CPU"
-    names = origins.names(culprit), origins.names(moved)
+    names = prepared.user_nodes(culprit), prepared.user_nodes(moved)
     finding = Finding(crash.detail, cure, *names, len(crash.copies), crash.culprit)
-    return recipe.deciding(move).finding(finding)
+    return recipe.deciding(move, finding)

@@ -3,20 +3,21 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from onnx_inlay.compiler.ir.graph import Graph
-from onnx_inlay.compiler.ir.provenance import Origins
 from onnx_inlay.compiler.partition import reasons
+from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Move
 from onnx_inlay.errors import InputError
 
 
-def pins(graph: Graph, origins: Origins, patterns: Iterable[str]) -> list[Move]:
+def pins(prepared: Prepared, patterns: Iterable[str]) -> list[Move]:
+    """A pin on a call or an If holds for all that came out of it."""
+    graph, provenance, _ = prepared
     moves = []
     for pattern in patterns:
         named = {
-            origin.name
-            for origin in origins.all
-            for text in (origin.name, origin.op_type)
+            index
+            for index, node in enumerate(provenance.source)
+            for text in (node.name, node.op_type)
             if text == pattern or fnmatchcase(text, pattern)
         }
         if not named:
@@ -24,7 +25,11 @@ def pins(graph: Graph, origins: Origins, patterns: Iterable[str]) -> list[Move]:
                 f"--cpu {pattern} matches no node's name or op type. "
                 "`inlay explain --json` lists them."
             )
-        hit = (n for n in range(len(graph.nodes)) if not named.isdisjoint(origins.names([n])))
-        live = sorted({graph.owner.get(node, node) for node in hit})
-        moves.append(Move(graph.names(live), reasons.pinned(pattern)))
+        hit = {
+            graph.owner.get(index, index)
+            for index, node in enumerate(graph.nodes)
+            for origin in provenance.origins[node.name]
+            if not named.isdisjoint(provenance.lineage(origin))
+        }
+        moves.append(Move(graph.names(sorted(hit)), reasons.pinned(pattern)))
     return moves

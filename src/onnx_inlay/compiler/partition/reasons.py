@@ -1,7 +1,10 @@
 """Why a node is on the CPU, and what its owner could do about it."""
 
+import shlex
+from collections.abc import Collection
+
 from onnx_inlay.compiler.ir.graph import Graph, is_random
-from onnx_inlay.compiler.ir.provenance import Origins
+from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Reason
 from onnx_inlay.feeds.interface import Sizes, free_dimension_error
 from onnx_inlay.formats import schema
@@ -11,14 +14,17 @@ from onnx_inlay.targets.protocol import Target
 
 _TO_THE_ENDS = "or move it to the start or end of the model, where it splits no partition."
 _MOST_SHOWN = 6
+_LARGEST_SWITCH = 4
 
 UNMENTIONED = Reason(
     "the plugin gave no verdict on it, as ONNX Runtime rewrote it first",
     f"Write it with basic ops, {_TO_THE_ENDS}",
+    refused=True,
 )
 DECLINED = Reason(
     "the plugin accepted it in the whole model, but not in its partition",
     "Remove the CPU node next to it, or use a type that can cross: float, int32 or quantised.",
+    refused=True,
 )
 CONSTANT = Reason("it computes a constant", "Nothing to change.", blocks=False)
 AT_THE_CUT = Reason(
@@ -36,6 +42,20 @@ OVER_LIMIT = Reason(
     "Raise --max-partitions.",
     blocks=False,
 )
+
+
+FOLLOWS_A_REPAIR = Reason(
+    "it follows a repaired node to the CPU, which saves a partition",
+    "Nothing to change.",
+    blocks=False,
+)
+FOR_ACCURACY = Reason("it is among the largest sources of error", "Lower --min-snr.")
+
+
+def imprecise(fault: str) -> Reason:
+    return Reason(
+        f"moved by a repair: {fault}", "Keep these values smaller, or look them up in a table."
+    )
 
 
 def pinned(pattern: str) -> Reason:
@@ -65,7 +85,7 @@ def refused(graph: Graph, node: int, refusal: str, target: Target) -> Reason:
         step = f"Try float or int32 in place of {ELEMENTS[data.element].name}, {_TO_THE_ENDS}"
     else:
         step = f"Try {op_type} with other attributes, ranks or types, {_TO_THE_ENDS}"
-    return Reason(f"the plugin refuses it: {refusal}", step)
+    return Reason(f"the plugin refuses it: {refusal}", step, refused=True)
 
 
 def refused_weight(op_type: str, refusal: str) -> Reason:
@@ -75,8 +95,9 @@ def refused_weight(op_type: str, refusal: str) -> Reason:
     )
 
 
-def ineligible(graph: Graph, origins: Origins, sizes: Sizes) -> dict[int, Reason]:
+def ineligible(prepared: Prepared, sizes: Sizes) -> dict[int, Reason]:
     """The nodes that no target is asked about. Raises if a flag would have saved any."""
+    graph = prepared.graph
     # Where each value's unknown size comes from: an input's name, or a node.
     roots: dict[str, str | int] = {v.name: v.name for v in graph.model.graph.input}
     reasons: dict[int, Reason] = {}
@@ -98,7 +119,9 @@ def ineligible(graph: Graph, origins: Origins, sizes: Sizes) -> dict[int, Reason
                 root=first_reader.setdefault(root, index),
             )
         elif unfixed:
-            start = " ".join([graph.nodes[root].op_type, *map(repr, origins.names([root])[:1])])
+            start = " ".join(
+                [graph.nodes[root].op_type, *map(repr, prepared.user_nodes([root])[:1])]
+            )
             reasons[index] = Reason(
                 f"its shape depends on the data, from {start} on",
                 "Pad that node's output to a fixed size, or split the model there.",
@@ -110,10 +133,11 @@ def ineligible(graph: Graph, origins: Origins, sizes: Sizes) -> dict[int, Reason
 def _by_nature(graph: Graph, index: int, names: list[str]) -> Reason | None:
     node = graph.nodes[index]
     if any(schema.subgraphs(node)):
-        return Reason(
-            "control flow runs on the CPU, with all that is in its bodies",
-            "Export one branch or an unrolled loop, or make the condition a constant.",
-        )
+        cause = "control flow runs on the CPU, with all that is in its bodies"
+        if switches := _switches(graph, index):
+            flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in switches)
+            return Reason(cause, f"Pass {flags} with the value that you use, and it folds away.")
+        return Reason(cause, "Export one branch or an unrolled loop.")
     if index in graph.constant_nodes:
         return CONSTANT
     if is_random(node):
@@ -133,6 +157,26 @@ def _by_nature(graph: Graph, index: int, names: list[str]) -> Reason | None:
                 "Use float, float16, or 8- or 16-bit integers for activations.",
             )
     return None
+
+
+def _switches(graph: Graph, index: int) -> list[str]:
+    """The inputs that an If's condition depends on, if all of them are small."""
+    node = graph.nodes[index]
+    if node.op_type != "If":
+        return []
+    makers = [graph.producer[node.input[0]]] if node.input[0] in graph.producer else []
+    read = {
+        name for maker in graph.reach(makers, graph.predecessors) for name in graph.reads[maker]
+    }
+    inputs = [v.name for v in graph.model.graph.input if v.name in {*read, node.input[0]}]
+    small = all(graph.values[name].elements <= _LARGEST_SWITCH for name in inputs)
+    return inputs if small else []
+
+
+def op_types(graph: Graph, nodes: Collection[int]) -> str:
+    """Q and DQ nodes are named only if there is nothing else."""
+    named = [node for node in nodes if not graph.is_qdq(node)] or nodes
+    return ", ".join(sorted({graph.nodes[node].op_type for node in named}))
 
 
 def describe(graph: Graph, index: int) -> str:

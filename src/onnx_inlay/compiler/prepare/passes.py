@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from onnx_inlay.compiler.ir import order
-from onnx_inlay.compiler.ir.graph import Value
-from onnx_inlay.compiler.ir.provenance import internal_name
-from onnx_inlay.compiler.prepare import constants, shapes
+from onnx_inlay.compiler.ir.graph import Graph, Value
+from onnx_inlay.compiler.prepare import constants, labels, shapes
 from onnx_inlay.compiler.prepare.optimise import optimised
+from onnx_inlay.compiler.prepare.tracing import trace
 from onnx_inlay.errors import InputError, ModelError
+from onnx_inlay.feeds.constants import freeze_inputs
 from onnx_inlay.feeds.interface import Sizes, show_shape
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import byte_size
@@ -19,22 +20,32 @@ from onnx_inlay.formats.schema import GraphProto, ModelProto, Shape, TensorProto
 from onnx_inlay.formats.source import Skeleton, Source, map_file
 from onnx_inlay.formats.writer import write_weights
 from onnx_inlay.ort.errors import explain_refusal, is_ort_error, plain_message
+from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.storage.stamps import digest
 
 MODEL = "model.onnx"
 
 
 def write_prepared(
-    path: str, sizes: Sizes, bake: Sequence[str], as_written: str | None, folder: Path
+    path: Path,
+    base_dir: Path,
+    name: str,
+    constants_given: Feed,
+    sizes: Sizes,
+    bake: Sequence[str],
+    as_written: str | None,
+    folder: Path,
 ) -> dict[str, Any]:
     """Returns what is known about the result. `as_written` is a reason not to optimise."""
-    source = Source.from_file(path)
+    source = Source.from_file(path, base_dir)
+    source.name = name
     if as_written is None:
         skeleton = source.skeleton()
     else:
         skeleton = Skeleton(write_weights(source, folder, "model")[0], folder)
     model = schema.parse(skeleton.model, source.name)
     name_uniquely(model.graph)
+    freeze_inputs(model, constants_given)
     as_given = model.SerializeToString()
     notes = _freeze_weights(model)
     _fix_sizes(model.graph, sizes)
@@ -43,8 +54,8 @@ def write_prepared(
             raise ModelError(explain_refusal(source.name, refusal))
         given = ", ".join(f"{name!r} {show_shape(shape)}" for name, shape in sizes.shapes.items())
         raise InputError(f"{source.name} cannot take {given}: {refusal}. Give other dimensions.")
-    for index, node in enumerate(model.graph.node):
-        node.name = internal_name(index)
+    source_nodes = labels.label(model)
+    labelled = GraphProto.FromString(model.graph.SerializeToString())
     declared = [schema.shape_of(value) for value in model.graph.output]
     for value in model.graph.output:  # exporters often leave the sizes of their sample input here
         if value.type.HasField("tensor_type"):
@@ -58,6 +69,7 @@ def write_prepared(
     constants.densify(model, folder)
     constants.fold(model, folder)
     constants.give_each_reader_a_chain(model)
+    labels.restore_in_bodies(model.graph, source_nodes)
     name_uniquely(model.graph)  # a recipe refers to nodes by name
     constants.fold(model, folder, bake)
     values = shapes.infer_values(model, folder)
@@ -65,7 +77,9 @@ def write_prepared(
         values = shapes.infer_values(model, folder)
     (folder / MODEL).write_bytes(model.SerializeToString())
     digests = {tensor.name: _digest(tensor, folder) for tensor in model.graph.initializer}
-    return {"values": values, "digests": digests, "notes": notes}
+    provenance = trace(source_nodes, labelled, Graph(model, folder, values, digests))
+    traced = {"origins": provenance.origins, "folded": list(provenance.folded.items())}
+    return {"values": values, "digests": digests, "notes": notes, "source": source_nodes, **traced}
 
 
 def _refusal(model: ModelProto, folder: Path) -> str | None:

@@ -1,14 +1,17 @@
 """Get a model's prepared form, from the cache where possible."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
 from onnx_inlay.compiler.execution import cache
 from onnx_inlay.compiler.execution.cpu import Cpu
+from onnx_inlay.compiler.ir.edits import edited
 from onnx_inlay.compiler.ir.graph import Graph, Value
-from onnx_inlay.compiler.ir.provenance import Origins
+from onnx_inlay.compiler.ir.provenance import Provenance, SourceNode
 from onnx_inlay.compiler.job import Job
 from onnx_inlay.compiler.prepare.observed_sizes import observe_sizes
 from onnx_inlay.compiler.prepare.passes import MODEL, write_prepared
@@ -18,36 +21,71 @@ from onnx_inlay.feeds.interface import Sizes
 from onnx_inlay.formats import schema
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import explain_refusal, plain_message
+from onnx_inlay.storage.stamps import digest
 from onnx_inlay.storage.store import Store, key
+
+_LAYOUT = 2
+"""Of what an entry holds."""
 
 
 class Prepared(NamedTuple):
     graph: Graph
-    origins: Origins
+    provenance: Provenance
     notes: list[str]
 
+    def user_nodes(self, nodes: Iterable[int]) -> list[str]:
+        return self.provenance.names(self.graph.names(nodes))
 
-def prepare(job: Job, recipe: Recipe, store: Store, cpu: Cpu) -> Prepared | Recipe:
-    source, choices = job.source, (recipe.sizes, recipe.baked, recipe.as_written)
-    files = filter(None, [source.path, *source.external_files.values()])
-    name = key("prepared", [store.fingerprint(file) for file in files], choices, ort.__version__)
-    try:
-        entry = cache.entry(
-            store,
-            name,
-            source.given,
-            lambda folder: cpu.call(write_prepared, source.given, *choices, folder),
-        )
-    except ChildError as error:
-        return _plainer(job, recipe, error)
-    values = {
-        name: Value(kind, None if shape is None else tuple(shape))
-        for name, (kind, shape, _) in entry.data["values"].items()
-    }
-    model = schema.parse((entry.folder / MODEL).read_bytes())
-    graph = Graph(model, entry.folder, values, entry.data["digests"])
-    notes = entry.data["notes"] + observe_sizes(job, graph, cpu)
-    return Prepared(graph, Origins(job.model.graph, graph), notes)
+
+class Preparer:
+    """Keeps its latest results, as most revisions of a recipe leave the graph alone."""
+
+    def __init__(self, job: Job, store: Store, cpu: Cpu) -> None:
+        self._job, self._store, self._cpu = job, store, cpu
+        self._plain: tuple[object, Prepared] | None = None
+        self._rewritten: tuple[object, Prepared] | None = None
+
+    def prepare(self, recipe: Recipe) -> Prepared | Recipe:
+        choices = recipe.sizes, recipe.baked, recipe.as_written
+        if self._plain is None or self._plain[0] != choices:
+            try:
+                self._plain = choices, self._from_cache(choices)
+            except ChildError as error:
+                return _plainer(self._job, recipe, error)
+        graph, provenance, notes = plain = self._plain[1]
+        if not recipe.rewrites:
+            return plain
+        if self._rewritten is None or self._rewritten[0] != (choices, recipe.rewrites):
+            edits = [rewrite.edit for rewrite in recipe.rewrites]
+            rewritten = Prepared(edited(graph, edits), provenance.after(edits), notes)
+            self._rewritten = (choices, recipe.rewrites), rewritten
+        return self._rewritten[1]
+
+    def _from_cache(self, choices: tuple[object, ...]) -> Prepared:
+        job, source = self._job, self._job.source
+        contents = [self._store.fingerprint(file) for file in job.stamps]
+        constants = {name: (a.shape, digest(a.tobytes())) for name, a in job.constants.items()}
+        name = key("prepared", _LAYOUT, contents, constants, choices, ort.__version__)
+
+        def make(folder: Path) -> Any:
+            place = source.path, source.folder, source.name
+            try:
+                return self._cpu.call(write_prepared, *place, job.constants, *choices, folder)
+            finally:  # or the entry could hold one model under the name of another
+                job.refuse_changed_files()
+
+        job.refuse_changed_files()
+        entry = cache.entry(self._store, name, source.given, make)
+        data = entry.data
+        values = {
+            name: Value(kind, None if shape is None else tuple(shape))
+            for name, (kind, shape, _) in data["values"].items()
+        }
+        model = schema.parse((entry.folder / MODEL).read_bytes())
+        graph = Graph(model, entry.folder, values, data["digests"])
+        source_nodes = [SourceNode(*node) for node in data["source"]]
+        provenance = Provenance(source_nodes, data["origins"], dict(data["folded"]))
+        return Prepared(graph, provenance, data["notes"] + observe_sizes(job, graph, self._cpu))
 
 
 def _plainer(job: Job, recipe: Recipe, error: ChildError) -> Recipe:

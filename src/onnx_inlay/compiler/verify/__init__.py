@@ -1,1 +1,1 @@
-"""Compare the target with the CPU, find what is to blame, and cure it."""
+"""Run the target against the CPU, find the cause of each fault, and cure it."""

@@ -22,7 +22,7 @@ def save_failure(folder: Path, finding: Finding, target: Target) -> None:
             write_feed(model.with_name(f"{stem}-{index + 1}.npz" if index else f"{stem}.npz"), feed)
         account = [
             f"fault: {finding.fault}",
-            f"nodes in the source: {finding.nodes!a}",
+            f"nodes in the source: {finding.user_nodes!a}",
             f"target: {target.name}, {target.soc}, SDK {target.sdk_version}, {target.cache_key}",
             f"onnxruntime: {ort.__version__}",
         ]

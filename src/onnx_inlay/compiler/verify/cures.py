@@ -1,26 +1,30 @@
-"""Find the smallest guilty set of groups, and apply the mildest cure to it and its copies."""
+"""Cure each fault and its copies: by a rewrite, else by keeping nodes apart, else on the CPU."""
 
-from collections.abc import Hashable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import Literal, NamedTuple
 
 from onnx_inlay.compiler.execution.npu import Npu
 from onnx_inlay.compiler.ir.costs import total_macs
-from onnx_inlay.compiler.ir.patterns import Copy, copies_of, likeness, shrink
-from onnx_inlay.compiler.ir.pieces import Piece, cut_out
+from onnx_inlay.compiler.ir.patterns import Copy
+from onnx_inlay.compiler.ir.pieces import cut_out
+from onnx_inlay.compiler.numerics.judge import Marks
 from onnx_inlay.compiler.partition import reasons
-from onnx_inlay.compiler.partition.batches import batches
-from onnx_inlay.compiler.partition.placement import Placement
-from onnx_inlay.compiler.partition.survey import amend
-from onnx_inlay.compiler.prepare.prepared import Prepared
-from onnx_inlay.compiler.recipe import Decision, Demotion, Finding, Move, Recipe
-from onnx_inlay.compiler.verify.examiner import Examiner, Fault
-from onnx_inlay.targets.protocol import Group
+from onnx_inlay.compiler.partition.cut import Cut
+from onnx_inlay.compiler.partition.survey import SurveyError, amend
+from onnx_inlay.compiler.recipe import Decision, Demotion, Finding, Move, Pardon, Recipe
+from onnx_inlay.compiler.rewrites.rewriter import Rewriter
+from onnx_inlay.compiler.rewrites.triggers import Trouble
+from onnx_inlay.compiler.verify.bisection import culprit_of, guilty_copies
+from onnx_inlay.compiler.verify.cheapest_move import added_partitions, cheapest_move
+from onnx_inlay.compiler.verify.trials import Fault, Parts
 
 _MOST_CURES_TRIED = 12
 _GENTLE_ROUNDS = 24
-"""Every round moves or separates a node, so the loop ends. After this many it ends sooner."""
+"""Every round changes the recipe, so the loop ends. After this many, all that is suspect moves."""
+_COARSE = Marks(25, 15, 10)
+"""A kernel that scores this much is coarse rather than wrong, and may do no harm."""
 
 
 class _Cure(NamedTuple):
@@ -28,108 +32,133 @@ class _Cure(NamedTuple):
     action: Literal["demote", "keep apart", "move"]
 
 
-class Repairer:
-    def __init__(self, prepared: Prepared, examiner: Examiner, npu: Npu) -> None:
-        self._graph, self._origins = prepared.graph, prepared.origins
-        self._examiner, self._npu = examiner, npu
+class Curer:
+    def __init__(
+        self, cut: Cut, npu: Npu, rewriter: Rewriter, harmless: Callable[[Parts], bool]
+    ) -> None:
+        """`harmless` says whether these parts' errors leave the model's outputs as they are."""
+        self._prepared, self._graph, self._placement = (
+            cut.prepared,
+            cut.prepared.graph,
+            cut.placement,
+        )
+        self._npu, self._rewriter, self._harmless = npu, rewriter, harmless
 
-    def repair(self, recipe: Recipe, placement: Placement, faults: Iterable[Fault]) -> Recipe:
+    def cure(self, recipe: Recipe, faults: Iterable[Fault]) -> Recipe:
         """Cure the first fault at least."""
+        graph, placement = self._graph, self._placement
         drastic = recipe.repair_rounds >= _GENTLE_ROUNDS
         changed: set[int] = set()
         for fault in faults:
             if not changed.isdisjoint(fault.nodes):  # the next round shows whether it is cured
                 continue
-            if reference := self._examiner.reference:
-                graph = self._graph
-                names = (name for n in fault.nodes for name in (*graph.reads[n], *graph.writes[n]))
-                reference.learn(name for name in names if not graph.is_constant(name))
-            culprit = list(fault.nodes) if drastic else self._culprit(placement, fault)
-            piece = self._piece(placement, culprit)
-            detail = (fault.test(piece) or fault.symptom).detail
-            if fault.symptom.kind == "values" and self._examiner.overflows(culprit):
-                detail += ", as its values overflow fp16"
-            cure = _Cure(culprit, "move") if drastic else self._mildest(placement, fault, culprit)
-            copies = [{n: n for n in culprit}, *self._guilty_copies(placement, fault, culprit)]
-            before = set(placement.accepted)
-            decision = self._decision(cure, copies, detail)
-            placement = amend(self._graph, placement, [decision], self._npu)
-            moved = sorted(before - placement.accepted.keys())
+            culprit = list(fault.nodes) if drastic else culprit_of(graph, placement, fault)
+            if culprit != list(fault.nodes):
+                fault = fault._replace(
+                    symptom=fault.test(culprit, placement.exposed) or fault.symptom
+                )
+            copies = guilty_copies(graph, placement, fault, culprit)
+            copies = [copy for copy in copies if changed.isdisjoint(copy.values())]
             changed.update(node for copy in copies for node in copy.values())
-            named = self._origins.names(piece.nodes), self._origins.names(moved)
-            feeds = reference.feeds_for(piece) if reference else []
-            done = self._describe(cure, moved)
-            finding = Finding(detail, done, *named, len(copies), piece, feeds)
-            recipe = recipe.deciding(decision).finding(finding)
+            rewritten = None if drastic else self._by_rewriting(recipe, fault, copies)
+            if rewritten:
+                recipe = rewritten
+            else:
+                cure = _Cure(culprit, "move") if drastic else self._mildest(fault, culprit)
+                recipe = self._by_placing(recipe, fault, cure, copies)
         return replace(recipe, repair_rounds=recipe.repair_rounds + 1)
 
-    def _piece(self, placement: Placement, nodes: Iterable[int]) -> Piece:
-        return cut_out(self._graph, nodes, placement.exposed)
+    def _by_rewriting(self, recipe: Recipe, fault: Fault, copies: list[Copy]) -> Recipe | None:
+        detail = fault.symptom.detail
+        troubles = [Trouble("fault", sorted(copy.values()), detail) for copy in copies]
+        at_an_edge, score = fault.inputs and fault.inputs.edge, fault.symptom.score
+        # It counts as a repair only where the feeds showed a wrong result.
+        finding = (
+            None
+            if at_an_edge or (score and _COARSE.met_by(score))
+            else self._finding(fault, copies, "", [])
+        )
+        accepted = list(self._placement.accepted)
+        return self._rewriter.cure(recipe, self._prepared, troubles, accepted, finding)
 
-    def _live(self, groups: Iterable[Group]) -> list[int]:
-        return sorted(self._graph.only_live(chain(*(group.nodes for group in groups))))
+    def _by_placing(self, recipe: Recipe, fault: Fault, cure: _Cure, copies: list[Copy]) -> Recipe:
+        graph, placement, detail = self._graph, self._placement, fault.symptom.detail
+        nodes = [copy[node] for copy in copies for node in cure.nodes]
+        decisions = [self._decision(cure.action, nodes, detail)]
+        moved = self._moved_by(decisions) or (nodes if cure.action == "move" else [])
+        wider = cheapest_move(graph, placement, moved) if moved else []
+        if moved and (excuse := self._excuse(fault, copies, wider)):
+            parts = [node for copy in copies for node in copy.values()]
+            names = ", ".join(self._prepared.user_nodes(copies[0].values()))
+            edge = fault.inputs.edge if fault.inputs else None
+            pardon = Pardon(graph.names(parts), f"In {names}, {detail}. {excuse}", edge)
+            return replace(recipe, pardons=(*recipe.pardons, pardon))
+        if followers := [node for node in wider if node not in moved]:
+            recipe = recipe.deciding(Move(graph.names(followers), reasons.FOLLOWS_A_REPAIR))
+        finding = self._finding(fault, copies, self._describe(cure, moved), wider)
+        return recipe.deciding(decisions[0], finding)
 
-    def _culprit(self, placement: Placement, fault: Fault) -> list[int]:
-        def fails(groups: Sequence[Group]) -> bool:
-            symptom = fault.test(self._piece(placement, self._live(groups)))
-            return symptom is not None and symptom.kind == fault.symptom.kind
+    def _excuse(self, fault: Fault, copies: list[Copy], moved: list[int]) -> str | None:
+        """Why the fault is not worth what moving these nodes costs."""
+        graph, inputs, score = self._graph, fault.inputs, fault.symptom.score
+        splits = added_partitions(graph, self._placement, moved) > 0
+        if inputs and not inputs.likely:
+            only_integers = not any(
+                graph.values[n].is_float for n in graph.boundary(list(copies[0]))[0]
+            )
+            if splits or only_integers:
+                return "That is unlikely, so it stays on the NPU. If it can happen, pass --cpu."
+        is_coarse = inputs and not inputs.edge and score and _COARSE.met_by(score)
+        if splits and is_coarse and self._harmless([sorted(copy.values()) for copy in copies]):
+            return "That barely shows in the outputs and would cost a partition, so it stays."
+        return None
 
-        return self._live(shrink(placement.groups(fault.nodes), fails))
-
-    def _mildest(self, placement: Placement, fault: Fault, culprit: list[int]) -> _Cure:
+    def _mildest(self, fault: Fault, culprit: list[int]) -> _Cure:
         """Try each cure on the culprit alone, starting with the one that moves least."""
-        graph = self._graph
+        graph, placement = self._graph, self._placement
         units = sorted(graph.units(culprit), key=lambda unit: total_macs(graph, unit))
         cures = [_Cure(culprit, "demote"), _Cure(culprit, "keep apart")]
         cures += (_Cure(unit, "move") for unit in units[:_MOST_CURES_TRIED])
         outcomes = []
         for cure in cures:
-            decision = self._decision(cure, [{n: n for n in culprit}], "")
-            trial = amend(graph, placement, [decision], self._npu)
-            moved = [node for node in culprit if node not in trial.accepted]
-            if moved or trial.exposed != placement.exposed or trial.demoted != placement.demoted:
-                real_ops = sum(not graph.is_qdq(node) for node in moved)
-                outcomes.append(((real_ops, total_macs(graph, moved), len(moved)), cure, trial))
+            with contextlib.suppress(SurveyError):
+                trial = amend(
+                    graph, placement, [self._decision(cure.action, cure.nodes, "")], self._npu
+                )
+                moved = [node for node in culprit if node not in trial.accepted]
+                if (
+                    moved
+                    or trial.exposed != placement.exposed
+                    or trial.demoted != placement.demoted
+                ):
+                    real_ops = sum(not graph.is_qdq(node) for node in moved)
+                    outcomes.append(((real_ops, total_macs(graph, moved), len(moved)), cure, trial))
         for _, cure, trial in sorted(outcomes, key=lambda outcome: outcome[0]):
             left = trial.still_accepted(culprit)
-            if not left or not fault.test(self._piece(trial, left)):
+            if not left or not fault.test(left, trial.exposed):
                 return cure
         return _Cure(culprit, "move")
 
-    def _guilty_copies(self, placement: Placement, fault: Fault, culprit: list[int]) -> list[Copy]:
-        copies = [
-            copy
-            for copy in copies_of(self._graph, culprit, placement.accepted)
-            if self._live(placement.groups(copy.values())) == sorted(copy.values())
-        ]
-        parts = [[copy[node] for node in culprit] for copy in copies]
-        if fault.standard:  # values decide, so each is run, but all in one build
-            wrong = {
-                found.nodes[0]
-                for batch in batches(self._graph, parts, list)
-                for found in self._examiner.wrong_among(batch, placement, fault.standard)
-            }
-            return [copy for copy in copies if copy[culprit[0]] in wrong]
-        if fault.symptom.kind == "values":
-            return []
-        verdicts: dict[Hashable, bool] = {likeness(self._graph, culprit): True}
-        guilty = []
-        for copy, part in zip(copies, parts, strict=True):
-            if (alike := likeness(self._graph, part)) not in verdicts:
-                verdicts[alike] = fault.test(self._piece(placement, part)) is not None
-            guilty += [copy] if verdicts[alike] else []
-        return guilty
+    def _moved_by(self, decisions: Sequence[Decision]) -> list[int]:
+        with contextlib.suppress(SurveyError):  # the next round's survey looks into that
+            after = amend(self._graph, self._placement, decisions, self._npu)
+            return sorted(self._placement.accepted.keys() - after.accepted.keys())
+        return []
 
-    def _decision(self, cure: _Cure, copies: Sequence[Copy], why: str) -> Decision:
-        names = self._graph.names(copy[node] for copy in copies for node in cure.nodes)
-        if cure.action == "move":
+    def _decision(self, action: str, nodes: Sequence[int], why: str) -> Decision:
+        names = self._graph.names(nodes)
+        if action == "move":
             return Move(names, reasons.repaired(why))
-        return Demotion(names, f"taken apart by a repair: {why}", cure.action == "keep apart")
+        return Demotion(names, f"taken apart by a repair: {why}", action == "keep apart")
+
+    def _finding(self, fault: Fault, copies: list[Copy], cure: str, moved: list[int]) -> Finding:
+        piece = cut_out(self._graph, list(copies[0].values()), self._placement.exposed)
+        feeds = fault.inputs.feeds_for(piece) if fault.inputs else []
+        guilty, gone = (self._prepared.user_nodes(nodes) for nodes in (piece.nodes, moved))
+        return Finding(fault.symptom.detail, cure, guilty, gone, len(copies), piece, feeds)
 
     def _describe(self, cure: _Cure, moved: Sequence[int]) -> str:
-        graph = self._graph
-        named = [node for node in moved if not graph.is_qdq(node)] or moved
-        ops = ", ".join(sorted({graph.nodes[node].op_type for node in named}))
+        ops = reasons.op_types(self._graph, moved)
         if cure.action == "move":
             return f"moved {ops} to the CPU"
         return "kept the nodes from fusing" + (

@@ -1,91 +1,106 @@
-"""The two checks of a whole model: after preparation, and as the finished artifact."""
+"""Judge a whole model's outputs against the source's."""
 
-from collections.abc import Mapping, Sequence
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
 
-from onnx_inlay.compiler.ir.graph import Graph
-from onnx_inlay.compiler.ir.pieces import Piece
-from onnx_inlay.compiler.verify.examiner import Examiner, Fault, Symptom, TrialError
-from onnx_inlay.compiler.verify.metrics import BROKEN, EXACT, Standard, show
-from onnx_inlay.compiler.verify.reference import CLOSE, Reference
-from onnx_inlay.errors import VerificationError
+import numpy as np
+
+from onnx_inlay.compiler.numerics import metrics
+from onnx_inlay.compiler.numerics.answers import Answers
+from onnx_inlay.compiler.numerics.comparer import whole_model
+from onnx_inlay.compiler.numerics.judge import MANY_NODES, Verdict, judge, score
+from onnx_inlay.compiler.numerics.metrics import MISMATCH, Score
+from onnx_inlay.compiler.numerics.noise_model import ROUNDING, Noise
+from onnx_inlay.compiler.numerics.reference import Reference
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed
-
-_FAITHFUL = Standard(enough=CLOSE, floor=BROKEN + 1)
-_EXPLAINED = Standard(enough=20, floor=BROKEN + 1, margin=12)
+from onnx_inlay.targets.protocol import Arithmetic
 
 
-class Ending(NamedTuple):
-    worst: float | None
-    """None if no output can be compared."""
-    rounding_alone: float | None = None
-    """The worst score of the noisy twin, where that explains a low one."""
-    fault: Fault | None = None
+class EndToEnd:
+    def __init__(self, answers: Answers, reference: Reference, arithmetic: Arithmetic) -> None:
+        self.answers, self.reference, self._arithmetic = answers, reference, arithmetic
+        self._comparer = whole_model(reference.graph, arithmetic)
+        outputs = (value.name for value in reference.graph.model.graph.output)
+        self.names = [name for name in outputs if name not in answers.random]
+        """The outputs that two runs should agree on."""
+        self._witnesses = self._comparer.witnesses(self.names)
 
+    def judge(
+        self, actual: Sequence[Feed], on_npu: Collection[int], coarseness: float
+    ) -> dict[str, Verdict]:
+        """Scores are against the source as written. Matching another fair run of it will do."""
+        found = self._judge(self.answers.outputs, actual, self.names, on_npu, coarseness)
+        if poor := [name for name in self.names if found[name].outcome != "right"]:
+            other = self._judge(self.answers.other_outputs[1], actual, poor, on_npu, coarseness)
+            for name in (name for name in poor if other[name].outcome == "right"):
+                found[name] = found[name]._replace(outcome="right")
+        return found
 
-def preparation_fault(graph: Graph, reference: Reference) -> str | None:
-    """Optimising may change the answers no more than rounding to fp16 would."""
-    try:
-        found = reference.agreement(reference.values(reference.comparable))
-    except ChildError as error:
-        return f"the optimised graph fails on the CPU: {plain_message(error)}"
-    if min(found.values(), default=EXACT) >= CLOSE:
-        return None
-    noise = reference.rounding_alone(graph.live)
-    short = _below(found, {name: _FAITHFUL.bar(score) for name, score in noise.items()})
-    return short and f"optimising it changed its answers: {short}"
+    def worst_against(self, outputs: Sequence[Feed], actual: Sequence[Feed]) -> Score:
+        expected = self._with_witnesses(outputs)
+        return metrics.worst(score(self._comparer, name, expected, actual) for name in self.names)
 
-
-def end_to_end(
-    graph: Graph,
-    examiner: Examiner,
-    pieces: Sequence[Piece],
-    outputs: Sequence[Feed],
-    min_snr: float | None,
-) -> Ending:
-    reference = examiner.reference
-    assert reference is not None
-    found = reference.agreement(outputs)
-    standard = _EXPLAINED if min_snr is None else Standard(min_snr, min_snr)
-    worst = min(found.values(), default=None)
-    if worst is None or worst >= (CLOSE if min_snr is None else min_snr):
-        return Ending(worst)
-    on_npu = set(chain(*(piece.nodes for piece in pieces)))
-    noise = reference.rounding_alone(on_npu.union(*map(graph.successors, on_npu)))
-    bars = {name: standard.bar(score) for name, score in noise.items()}
-    if not (short := _below(found, bars)):
-        return Ending(worst, min(noise.values()))
-    if not pieces:
-        raise VerificationError(
-            f"the artifact differs from the source even on the CPU alone: {short}. "
-            "Lower --min-snr, or pass --no-verify."
-        )
-
-    def impact(piece: Piece) -> Mapping[str, float]:
-        """The model's scores if this piece alone ran on the NPU."""
+    def preparation_fault(self) -> str | None:
+        """Optimising may change the answers no more than rounding would."""
         try:
-            return reference.agreement(reference.outputs_with(examiner.outputs_of(piece)))
-        except ChildError:
-            return dict.fromkeys(bars, BROKEN)
+            found = self.judge(self.reference.values(self.names), self.reference.graph.live, 0)
+        except ChildError as error:
+            return f"the optimised graph fails on the CPU: {plain_message(error)}"
+        wrong = shortfall({n: v for n, v in found.items() if v.outcome == "wrong"})
+        return wrong and f"optimising it changed its answers: {wrong}"
 
-    def test(piece: Piece) -> Symptom | None:
-        try:
-            short = _below(impact(piece), bars)
-        except TrialError as failure:
-            return failure.symptom
-        return _spoils(short) if short else None
+    def simulated(self, on_npu: Collection[int]) -> Score:
+        """What the outputs would score if just these nodes rounded."""
+        noisy = self.reference.simulate(on_npu, self._arithmetic, self.names, ROUNDING)
+        return self.worst_against(self.reference.values(self.names), noisy) if noisy else MISMATCH
 
-    guilty = min(pieces, key=lambda piece: min(s - bars[n] for n, s in impact(piece).items()))
-    return Ending(worst, None, Fault(graph.only_live(guilty.nodes), _spoils(short), test))
+    def with_values(self, replaced: Sequence[Feed]) -> list[Feed]:
+        """The outputs, were these values the only ones to come from the NPU."""
+        return self.reference.replacing(replaced, self.names)
+
+    def _judge(
+        self,
+        outputs: Sequence[Feed],
+        actual: Sequence[Feed],
+        names: Sequence[str],
+        on_npu: Collection[int],
+        coarseness: float,
+    ) -> dict[str, Verdict]:
+        results = self._with_witnesses(outputs), actual
+        simulate = partial(self._simulate, outputs, on_npu)
+        return judge(self._comparer, names, results, simulate, MANY_NODES, coarseness)
+
+    def _simulate(
+        self, outputs: Sequence[Feed], on_npu: Collection[int], names: Collection[str], noise: Noise
+    ) -> list[Feed] | None:
+        """The noise model's error, laid over the source's outputs.
+
+        It runs the prepared graph. Taken as it is, a fault in that would excuse itself.
+        """
+        noisy = self.reference.simulate(on_npu, self._arithmetic, names, noise)
+        exact = self.reference.values(names)
+        for run, own, source in zip(noisy or (), exact, outputs, strict=False):
+            for name in source.keys() & run.keys():
+                run[name] = _transplanted(run[name], own[name], source[name])
+        return noisy
+
+    def _with_witnesses(self, outputs: Sequence[Feed]) -> list[Feed]:
+        inner = self.reference.values(self._witnesses)
+        return [values | feed for values, feed in zip(inner, outputs, strict=True)]
 
 
-def _spoils(shortfall: str) -> Symptom:
-    return Symptom("values", f"its error on the NPU spoils the model's answer: {shortfall}")
+def shortfall(verdicts: Mapping[str, Verdict]) -> str | None:
+    return next((f"{found.score} at output {name!r}" for name, found in verdicts.items()), None)
 
 
-def _below(found: Mapping[str, float], bars: Mapping[str, float]) -> str | None:
-    short = [name for name, score in found.items() if score < bars[name]]
-    return f"{show(found[short[0]])} at output {short[0]!r}" if short else None
+def _transplanted(noisy: Any, exact: Any, source: Any) -> Any:
+    arrays = all(isinstance(value, np.ndarray) for value in (noisy, exact, source))
+    if not (arrays and noisy.shape == exact.shape == source.shape):
+        return noisy
+    if source.dtype.kind != "f":
+        return np.where(noisy == exact, source, noisy)
+    with np.errstate(invalid="ignore"):
+        return np.where(np.isfinite(exact), noisy + (source - exact), noisy)

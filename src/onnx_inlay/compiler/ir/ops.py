@@ -1,0 +1,38 @@
+"""Families of ops. They say what the ops mean, not what any target supports."""
+
+
+def family(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+RESHAPES = family("Flatten Identity Reshape Squeeze Unsqueeze")
+"""These keep every element, in its order."""
+REARRANGES = RESHAPES | family(
+    """
+    DepthToSpace Expand Gather GatherElements GatherND Slice SpaceToDepth Split Tile Transpose
+    """
+)
+"""These only pick elements of their first input."""
+MOVES_DATA = REARRANGES | family(
+    """
+    Cast CastLike Concat Constant ConstantOfShape DequantizeLinear Dropout DynamicQuantizeLinear
+    GatherBlockQuantized Pad QuantizeLinear Shape Size
+    """
+)
+INDEXES = family("Gather GatherElements GatherND Scatter ScatterElements ScatterND")
+"""Their second input holds indices into their first."""
+COMPARISONS = family("Equal Greater GreaterOrEqual Less LessOrEqual")
+ROUNDINGS = family("Ceil Floor Round Sign")
+RANKINGS = family("ArgMax ArgMin TopK")
+SELECTIONS = family("Compress NonMaxSuppression NonZero TopK Unique")
+"""The order or the length of their results depends on the data."""
+PERIODIC = family("Cos Mod Sin Tan")
+SATURATING = family("Atan Clip Erf HardSigmoid Sigmoid Sign Softsign Tanh")
+"""Past some size, a larger input makes no difference to these."""
+APPROXIMATED = family(
+    """
+    Acos Asin Atan Celu Cos Elu Erf FastGelu Gelu HardSigmoid HardSwish Log LogSoftmax Mish
+    QuickGelu Selu Sigmoid Sin Softmax Softplus Tan Tanh
+    """
+)
+"""Hardware computes these from tables or fits, whose error does not shrink with the result."""

@@ -1,0 +1,153 @@
+"""Run some of a model's nodes on the CPU as a right NPU would: with its rounding and its range.
+
+Some graphs amplify rounding, so no fixed threshold tells noise from a wrong kernel. How far the
+noise model strays shows how far a right NPU may.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnx_inlay.compiler.ir import ops
+from onnx_inlay.compiler.ir.costs import contracts
+from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.numerics.comparer import is_quantised
+from onnx_inlay.formats import schema
+from onnx_inlay.formats.elements import FLOAT, element_of
+from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
+from onnx_inlay.targets.protocol import Arithmetic
+
+_SCRAMBLE = 20011.0
+_ARITHMETIC = ops.COMPARISONS | {"Add", "Sub", "Mul", "Div", "Where", "MatMul", "Gemm", "Conv"}
+"""Their constants are data. Other ops' are often scales, where noise would change a shape."""
+
+
+class Noise(NamedTuple):
+    strength: float = 0
+    """In rounding steps, for kernels that round along the way. Zero is rounding alone."""
+    seed: int = 0
+
+
+ROUNDING = Noise()
+
+
+def with_noise(
+    model: ModelProto,
+    positions: Collection[int],
+    graph: Graph,
+    aliases: Mapping[str, str],
+    arithmetic: Arithmetic,
+    noise: Noise,
+) -> ModelProto:
+    """Disturb what the nodes at `positions` read and write. `aliases` has the graph's own names."""
+    noisy = ModelProto()
+    noisy.CopyFrom(model)
+    chosen = [noisy.graph.node[position] for position in sorted(positions)]
+    disturber = _Disturber(graph, noisy.graph, arithmetic, noise)
+    made_here = {name for node in chosen for name in node.output}
+    for node in chosen:
+        for slot, name in enumerate(node.input):
+            if name and name not in made_here:
+                node.input[slot] = disturber.entering(name, aliases.get(name, name), node)
+        for slot, name in enumerate(node.output):
+            if name and not graph.is_constant(name):
+                node.output[slot] = disturber.written(name)
+    return noisy
+
+
+class _Disturber:
+    def __init__(
+        self, graph: Graph, model: GraphProto, arithmetic: Arithmetic, noise: Noise
+    ) -> None:
+        self._graph, self._model = graph, model
+        self._arithmetic, self._noise = arithmetic, noise
+        self._entered: dict[str, str] = {}
+
+    def entering(self, name: str, real: str, reader: NodeProto) -> str:
+        """Returns the value to read in its place."""
+        graph, value = self._graph, self._graph.values[real]
+        if graph.is_constant(real) and not (value.is_float and reader.op_type in _ARITHMETIC):
+            return name
+        if name not in self._entered:
+            if value.is_float:
+                self._entered[name] = self._op("Cast", self._rounded(name), to=value.element)
+            elif self._is_narrowed(real):
+                self._entered[name] = self._op("Cast", self._stepped(name, real), to=value.element)
+        return self._entered.get(name, name)
+
+    def written(self, name: str) -> str:
+        """Returns the value to write in its place."""
+        value, exact = self._graph.values[name], f"{name}/inlay_exact"
+        if value.is_float:
+            result = self._rounded(self._dithered(exact, name))
+        elif self._is_quantised(name):
+            result = self._stepped(exact, name)
+        else:
+            return name
+        self._model.node.append(schema.make_node("Cast", [result], [name], to=value.element))
+        return exact
+
+    def _rounded(self, x: str) -> str:
+        largest = self._arithmetic.largest
+        within = self._clipped(self._op("Cast", x, to=FLOAT), -largest, largest)
+        narrow = self._op("Cast", within, to=element_of(self._arithmetic.dtype))
+        return self._op("Cast", narrow, to=FLOAT)
+
+    def _dithered(self, x: str, real: str) -> str:
+        op_type = self._graph.nodes[self._graph.producer[real]].op_type
+        if not self._noise.strength or op_type in ops.MOVES_DATA:
+            return x
+        largest = self._arithmetic.largest
+        x = self._clipped(self._op("Cast", x, to=FLOAT), -largest, largest)
+        error = self._uniform(x, self._noise.strength * self._arithmetic.rounding)
+        # Whole numbers, such as a mask's ones, come out of any kernel unchanged.
+        error = self._op("Mul", error, self._op("Ceil", self._fraction(x)))
+        return self._op("Add", x, self._op("Mul", x, error))
+
+    def _stepped(self, x: str, real: str) -> str:
+        limits = np.iinfo(self._graph.values[real].dtype)
+        spare_bits = limits.bits - self._arithmetic.weight_bits
+        reach = 2 ** (spare_bits - 1) if self._is_narrowed(real) else 0.75
+        x = self._op("Cast", x, to=FLOAT)
+        steps = self._op("Floor", self._op("Add", self._uniform(x, reach), 0.5))
+        return self._clipped(self._op("Add", x, steps), limits.min, limits.max)
+
+    def _is_quantised(self, name: str) -> bool:
+        value = self._graph.values[name]
+        small = value.dtype.kind in "iu" and value.dtype.itemsize <= 2
+        return small and value.elements > 1 and is_quantised(self._graph, name)
+
+    def _is_narrowed(self, name: str) -> bool:
+        """Is it an activation in a weight's place, with more bits than a weight may have?"""
+        graph = self._graph
+        wide = 8 * graph.values[name].dtype.itemsize > self._arithmetic.weight_bits
+        dequantisers = [node for node in graph.consumers.get(name, ()) if graph.is_qdq(node)]
+        return wide and any(
+            contracts(graph, node) and graph.writes[dequantiser][0] in graph.nodes[node].input[1:]
+            for dequantiser in dequantisers
+            for node in graph.successors(dequantiser)
+        )
+
+    def _uniform(self, x: str, reach: float) -> str:
+        """Hashed from the values: the CPU lacks random ops in some opsets."""
+        spread = self._op("Log", self._op("Add", self._op("Abs", x), 1e-30))
+        hashed = self._fraction(self._op("Mul", spread, _SCRAMBLE + 977 * self._noise.seed))
+        return self._op("Mul", self._op("Sub", hashed, 0.5), 2 * reach)
+
+    def _fraction(self, x: str) -> str:
+        return self._op("Sub", x, self._op("Floor", x))
+
+    def _clipped(self, x: str, low: float, high: float) -> str:
+        return self._op("Min", self._op("Max", x, low), high)
+
+    def _op(self, op_type: str, *operands: Any, **attributes: int) -> str:
+        inputs = [item if isinstance(item, str) else self._number(item) for item in operands]
+        output = f"inlay_noise_{len(self._model.node)}"
+        self._model.node.append(schema.make_node(op_type, inputs, [output], **attributes))
+        return output
+
+    def _number(self, value: float) -> str:
+        name = f"inlay_number_{len(self._model.initializer)}"
+        self._model.initializer.add(name=name, data_type=FLOAT, float_data=[value])
+        return name

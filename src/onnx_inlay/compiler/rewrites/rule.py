@@ -1,0 +1,34 @@
+"""What a rule is."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx_inlay.compiler.rewrites.builder import Builder
+from onnx_inlay.compiler.rewrites.views import Node, Tensor
+
+Replacement = Tensor | Sequence[Tensor] | Mapping[Tensor, Tensor]
+"""New values for the node's outputs, in order, or for any old values."""
+Propose = Callable[[Node, Builder], Replacement]
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    name: str
+    op_types: frozenset[str]
+    """Those that it is tried on. Empty for any."""
+    exact: bool
+    """Is it the same function, rounding apart?"""
+    for_range: bool
+    """Is it also tried where values strain the target's floats?"""
+    propose: Propose
+
+
+def rule(
+    op_types: str = "", *, exact: bool = True, for_range: bool = False
+) -> Callable[[Propose], Rule]:
+    """Make a function a rule of the same name. It raises `UnfitError` where it does not apply."""
+
+    def make(propose: Propose) -> Rule:
+        return Rule(propose.__name__, frozenset(op_types.split()), exact, for_range, propose)
+
+    return make

@@ -1,0 +1,1 @@
+"""One file for each rule or family. docs/rules.md shows how to add one."""

@@ -1,0 +1,17 @@
+"""A Reshape that ONNX Runtime would take for a Transpose, which aborts its layout pass."""
+
+from onnx_inlay.compiler.rewrites.builder import Builder
+from onnx_inlay.compiler.rewrites.errors import require
+from onnx_inlay.compiler.rewrites.rule import rule
+from onnx_inlay.compiler.rewrites.views import Node, Tensor
+
+
+@rule("Reshape Flatten")
+def reshape_as_squeeze(node: Node, op: Builder) -> Tensor:
+    x, shape = node.x, node.y.shape
+    require(
+        [n for n in x.shape if n != 1] == [n for n in shape if n != 1], "only axes of one to change"
+    )
+    dropped, added = ([axis for axis, n in enumerate(side) if n == 1] for side in (x.shape, shape))
+    squeezed = op.Squeeze(x, axes=dropped) if dropped else x
+    return op.Unsqueeze(squeezed, axes=added) if added else squeezed

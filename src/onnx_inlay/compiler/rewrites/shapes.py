@@ -1,0 +1,72 @@
+"""Rearrangements that many rules need. Each adds no node where none is needed."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx_inlay.compiler.rewrites.builder import Builder
+from onnx_inlay.compiler.rewrites.errors import require
+from onnx_inlay.compiler.rewrites.views import Node, Tensor
+from onnx_inlay.formats.elements import element_of
+
+
+def reshape(op: Builder, x: Tensor, shape: Sequence[int]) -> Tensor:
+    """A reshape of a new reshape starts from that one's input, so no rank is passed through."""
+    require(x.size, "tensors that are not empty")
+    for node in reversed(op.nodes):
+        if node.op_type == "Reshape" and node.output[0] == x.name:
+            x = op.tensor(node.input[0])
+    return x if x.shape == list(shape) else op.Reshape(x, shape=list(shape))
+
+
+def transpose(op: Builder, x: Tensor, order: Sequence[int]) -> Tensor:
+    """At the lowest rank that does it: axes of one go, and neighbours that stay so are merged."""
+    sizeable = [axis for axis in range(x.rank) if x.shape[axis] > 1]
+    runs: list[list[int]] = []
+    for axis in (axis for axis in order if x.shape[axis] > 1):
+        if runs and sizeable.index(axis) == sizeable.index(runs[-1][-1]) + 1:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    sizes = [math.prod(x.shape[axis] for axis in run) for run in sorted(runs)]
+    wanted = [sorted(runs).index(run) for run in runs]
+    result = [x.shape[axis] for axis in order]
+    if len(runs) <= op.context.target.highest_rank:
+        moved = op.Transpose(reshape(op, x, sizes), perm=wanted) if len(runs) > 1 else x
+        return reshape(op, moved, result)
+    # Bringing one axis to its place leaves at most four runs, whatever the rank.
+    place = next(place for place, axis in enumerate(wanted) if axis != place)
+    step = [
+        *range(place),
+        wanted[place],
+        *(a for a in range(place, len(runs)) if a != wanted[place]),
+    ]
+    halfway = transpose(op, reshape(op, x, sizes), step)
+    return reshape(op, transpose(op, halfway, [step.index(axis) for axis in wanted]), result)
+
+
+def cast(op: Builder, x: Tensor, dtype: Any) -> Tensor:
+    return x if x.dtype == dtype else op.Cast(x, to=element_of(np.dtype(dtype).name))
+
+
+def on_rows(
+    op: Builder, x: Tensor, axes: Sequence[int], work: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Apply `work` to a matrix with a row for each place in the other axes.
+
+    It may keep a row's length or reduce it to one. With a single axis, any length will do.
+    """
+    others = [axis for axis in range(x.rank) if axis not in axes]
+    order, length = [*others, *axes], math.prod(x.shape[axis] for axis in axes)
+    rows = work(reshape(op, transpose(op, x, order), [x.size // max(length, 1), length]))
+    kept = [x.shape[axis] for axis in axes]
+    inner = kept if rows.shape[1] == length else [rows.shape[1], *[1] * (len(axes) - 1)]
+    unfolded = reshape(op, rows, [*(x.shape[axis] for axis in others), *inner[: len(axes)]])
+    return transpose(op, unfolded, np.argsort(order).tolist())
+
+
+def reduced_axes(node: Node) -> list[int]:
+    everything = [] if node.get("noop_with_empty_axes") else range(node.x.rank)
+    return sorted(node.x.axis(axis) for axis in node.get("axes") or everything)

@@ -1,0 +1,163 @@
+"""Run nodes on the target with the CPU's own values at their inputs, and judge what comes out."""
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal, NamedTuple
+
+from onnx_inlay.compiler.execution.built import Built
+from onnx_inlay.compiler.execution.devices import Devices
+from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.ir.pieces import Piece, giving, side_by_side
+from onnx_inlay.compiler.numerics.comparer import Comparer
+from onnx_inlay.compiler.numerics.judge import Standard, Verdict, judge
+from onnx_inlay.compiler.numerics.metrics import BROKEN, Score
+from onnx_inlay.compiler.numerics.noise_model import Noise, with_noise
+from onnx_inlay.formats import schema
+from onnx_inlay.isolation import ChildError
+from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.sessions import Feed
+from onnx_inlay.storage.stamps import digest
+
+Parts = Sequence[Sequence[int]]
+"""Sets of live nodes that are built side by side. None feeds another."""
+Step = Literal["offering", "building", "running"]
+
+
+class Inputs(NamedTuple):
+    """Where a trial's feeds come from."""
+
+    feeds_for: Callable[[Piece], list[Feed]]
+    edge: str | None = None
+    """What is unusual about them, unless they follow from the model's own feeds."""
+    likely: bool = True
+    """Is real data likely to reach that edge?"""
+
+
+class Symptom(NamedTuple):
+    kind: Step | Literal["values"]
+    detail: str
+    score: Score | None = None
+
+
+class Fault(NamedTuple):
+    nodes: Sequence[int]
+    symptom: Symptom
+    test: Callable[[Sequence[int], Collection[str]], Symptom | None]
+    """Shows the symptom again on any nodes that have the fault, given the values to expose."""
+    inputs: Inputs | None = None
+    among: Callable[[Parts], list[bool]] | None = None
+    """Says which of many small parts have the fault, from one build."""
+
+
+class TrialError(Exception):
+    """A piece gave no values to judge."""
+
+    def __init__(self, kind: Step, cause: object) -> None:
+        self.symptom = Symptom(kind, f"{kind} it failed: {plain_message(cause)}")
+
+
+class Trials:
+    def __init__(self, graph: Graph, devices: Devices) -> None:
+        self.graph = graph
+        self._store, self._cpu, self._npu = devices
+        self.arithmetic = self._npu.target.arithmetic
+
+    def build(self, piece: Piece, *, whole: bool = False) -> Built:
+        """A whole partition must also do without ops that the target adds and then refuses."""
+        try:
+            built = self._npu.build(piece)
+        except ChildError as error:
+            raise TrialError("building", error) from None
+        if len(built.declined) == len(piece.nodes):
+            raise TrialError("offering", "the plugin takes none of it")
+        if whole and built.added and not built.declined:
+            raise TrialError("building", f"the plugin refuses a {built.added[0]} that it needs")
+        return built
+
+    def run(self, piece: Piece, feeds: Sequence[Feed]) -> list[Feed]:
+        model = self.build(piece).model
+        try:
+            return self._npu.run(model, feeds)
+        except ChildError as error:
+            raise TrialError("running", error) from None
+
+    def builds(self, nodes: Sequence[int], exposed: Collection[str]) -> Symptom | None:
+        try:
+            self.build(side_by_side(self.graph, [nodes], exposed), whole=True)
+        except TrialError as failure:
+            return failure.symptom
+        return None
+
+    def judge(
+        self,
+        parts: Parts,
+        exposed: Collection[str],
+        inputs: Inputs,
+        standard: Standard,
+        coarseness: float = 0,
+    ) -> dict[str, Verdict]:
+        """A verdict on each output. Raises `ChildError` if the CPU rejects the inputs."""
+        piece = side_by_side(self.graph, parts, exposed)
+        feeds = inputs.feeds_for(piece)
+        content = [digest(array.tobytes()) for feed in feeds for array in feed.values()]
+        settings = self._npu.host(), repr(standard), round(coarseness)
+        note = self._npu.key("verdicts", piece.digest, content, settings)
+        if (passed := self._store.recall(note)) is not None:
+            return {name: Verdict("right", Score(overall=score)) for name, score in passed.items()}
+        comparer = Comparer(self.graph, parts, self.arithmetic)
+        wanted = [*piece.outputs, *comparer.witnesses(piece.outputs)]
+        expected = self._on_cpu(piece, feeds, wanted, None)
+
+        def simulate(names: Collection[str], noise: Noise) -> list[Feed] | None:
+            with contextlib.suppress(ChildError):
+                return self._on_cpu(piece, feeds, names, noise)
+            return None
+
+        results = expected, self.run(piece, feeds)
+        found = judge(comparer, piece.outputs, results, simulate, standard, coarseness)
+        if all(verdict.outcome == "right" for verdict in found.values()):
+            self._store.remember(note, {name: v.score.overall for name, v in found.items()})
+        return found
+
+    def test(
+        self,
+        inputs: Inputs,
+        standard: Standard,
+        coarseness: float,
+        nodes: Sequence[int],
+        exposed: Collection[str],
+    ) -> Symptom | None:
+        try:
+            verdicts = self.judge([nodes], exposed, inputs, standard, coarseness)
+        except TrialError as failure:
+            return failure.symptom
+        except ChildError:
+            return None
+        return wrong_values(worst_verdict(verdicts.values()), inputs)
+
+    def _on_cpu(
+        self, piece: Piece, feeds: list[Feed], names: Collection[str], noise: Noise | None
+    ) -> list[Feed]:
+        model = schema.parse(piece.skeleton.model)
+        if noise:
+            everything = range(len(piece.nodes))
+            model = with_noise(model, everything, self.graph, piece.inputs, self.arithmetic, noise)
+        outputs = self._cpu.run(giving(self.graph, model, names), feeds)
+        return [feed | values for feed, values in zip(feeds, outputs, strict=True)]
+
+
+def worst_verdict(verdicts: Collection[Verdict]) -> Verdict:
+    def rank(verdict: Verdict) -> tuple[int, float, float]:
+        order = ("wrong", "rounding", "right").index(verdict.outcome)
+        return order, verdict.score.agreement, verdict.score.overall
+
+    return min(verdicts, key=rank, default=Verdict("right", Score()))
+
+
+def wrong_values(verdict: Verdict, inputs: Inputs) -> Symptom | None:
+    if verdict.outcome != "wrong":
+        return None
+    score = verdict.score
+    detail = f"gives {score}" if score.overall == BROKEN else f"is wrong: {score} against the CPU"
+    when = f"with {inputs.edge}, " if inputs.edge else ""
+    return Symptom("values", f"{when}the NPU {detail}", score)
