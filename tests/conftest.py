@@ -23,3 +23,12 @@ def cache_folder(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("INLAY_CACHE_DIR", str(folder))
     return folder
+
+
+@pytest.fixture
+def in_process():
+    """For tests of logic, on targets that do not crash."""
+    from tests.support.cpu_target import without_children
+
+    with without_children():
+        yield

@@ -19,7 +19,7 @@ from tests.support.nets import Net, split_model
 pytestmark = pytest.mark.plugin
 HANGING_COMPILE = """
 import pathlib, signal, sys, onnx_inlay
-from tests.support.compiling import Faulty
+from tests.support.faulty import Faulty
 signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs inherit it ignored
 target = Faulty("Tanh", "build", "hang", log=pathlib.Path(sys.argv[3]))
 onnx_inlay.compile(sys.argv[1], sys.argv[2], target)

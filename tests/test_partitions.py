@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import onnx_inlay as inlay
-from tests.support.compiling import CHIP, Faulty, artifact_of, compiled, cpu_ops
+from tests.support.compiling import CHIP, artifact_of, compiled, cpu_ops
+from tests.support.faulty import Faulty
 from tests.support.nets import Net, split_model
 
 pytestmark = pytest.mark.plugin

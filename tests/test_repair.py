@@ -8,7 +8,8 @@ import onnx_inlay as inlay
 from onnx_inlay.compiler import stages
 from onnx_inlay.targets.protocol import Group
 from tests.support import stock
-from tests.support.compiling import CHIP, Faulty, artifact_of, compiled, cpu_ops, fusions
+from tests.support.compiling import CHIP, artifact_of, compiled, cpu_ops, fusions
+from tests.support.faulty import CannotRun, Faulty
 from tests.support.nets import Net, dense_model
 
 pytestmark = pytest.mark.plugin

@@ -18,7 +18,7 @@ from onnx_inlay.errors import (
 
 if TYPE_CHECKING:
     from onnx_inlay.artifact.plan import Plan
-    from onnx_inlay.compiler.api import compile, plan
+    from onnx_inlay.compiler.api import compile, plan, verify
     from onnx_inlay.runtime.report import MemoryReport
     from onnx_inlay.runtime.session import InferenceSession
     from onnx_inlay.solver import Partitioning, partition
@@ -43,6 +43,7 @@ __all__ = [
     "compile",
     "partition",
     "plan",
+    "verify",
 ]
 
 # Imported on first use: the compiler takes longer to import than a warm load takes to run.
@@ -55,6 +56,7 @@ _HOMES = {
     "compile": "compiler.api",
     "partition": "solver",
     "plan": "compiler.api",
+    "verify": "compiler.api",
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name

@@ -1,9 +1,7 @@
 """Compile a model, and check the artifact as its user would."""
 
-import os
 import subprocess
 import sys
-import time
 from collections import Counter
 
 import onnx
@@ -50,33 +48,3 @@ def command(*arguments, status=0, **options):
     assert "Traceback" not in result.stderr
     assert result.returncode == status, result.stderr
     return result
-
-
-class Faulty(inlay.Qnn):
-    """The real target, but one method crashes or hangs on any piece that holds a given op."""
-
-    def __init__(self, op_type=None, method=None, fault=None, log=None):
-        super().__init__("SM8750")
-        self._trap, self._fault, self._log = (op_type, method), fault, log
-
-    def survey(self, piece):
-        self._spring("survey", piece)
-        return super().survey(piece)
-
-    def build(self, piece, output):
-        if self._log:
-            with self._log.open("a") as log:
-                print(os.getpid(), file=log)
-        self._spring("build", piece)
-        output.with_name("source").write_bytes(piece.model)
-        return super().build(piece, output)
-
-    def run(self, model, feeds):
-        if (source := model.with_name("source")).exists():
-            self._spring("run", [source.read_bytes()])
-        return super().run(model, feeds)
-
-    def _spring(self, method, piece):
-        nodes = onnx.load_from_string(piece[0]).graph.node
-        if any((node.op_type, method) == self._trap for node in nodes):
-            time.sleep(600) if self._fault == "hang" else os.abort()

@@ -10,7 +10,7 @@ import sys
 import click
 
 from onnx_inlay._version import __version__
-from onnx_inlay.cli import bench, cache, compile, convert, demo, doctor, explain, run
+from onnx_inlay.cli import bench, cache, compile, convert, demo, doctor, explain, run, verify
 from onnx_inlay.cli.output import say
 from onnx_inlay.errors import InlayError
 
@@ -27,6 +27,7 @@ _INTERRUPTED = 130
         doctor.doctor,
         explain.explain,
         run.run,
+        verify.verify,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -20,6 +20,7 @@ from onnx_inlay.isolation import start_ahead
 @click.option(
     "--save-failures", type=options.PATH, metavar="DIR", help="Write minimal failing models."
 )
+@options.reference
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Build N pieces at once.")
 @options.as_json
 @options.verbose

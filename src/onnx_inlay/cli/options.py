@@ -22,6 +22,12 @@ verbose = click.option(
     callback=lambda _context, _option, wanted: show_log() if wanted else None,
     help="Log each decision and fallback.",
 )
+feeds = click.option(
+    "--inputs", multiple=True, type=PATH, metavar="FEED.npz", help="Sample inputs. Repeatable."
+)
+reference = click.option(
+    "--reference", type=PATH, metavar="FLOAT.onnx", help="Also compare with the unquantised model."
+)
 one_feed = click.option(
     "--inputs", type=PATH, metavar="FEED.npz", help="Arrays by input name. Default: seeded."
 )
@@ -55,13 +61,7 @@ def planning(command: _Command) -> _Command:
             metavar="INPUT=1x3x224",
             help="Fix an input's whole shape.",
         ),
-        click.option(
-            "--inputs",
-            multiple=True,
-            type=PATH,
-            metavar="FEED.npz",
-            help="Sample inputs, which also supply dimensions. Repeatable.",
-        ),
+        feeds,
         click.option(
             "--cpu",
             multiple=True,

@@ -8,9 +8,13 @@ from pathlib import Path
 from onnx_inlay.artifact.manifest import MANIFEST_KEY, PLAN_KEY, Manifest
 from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.compiler.execution.built import Built
+from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.devices import Devices
+from onnx_inlay.compiler.ir.functions import expand
 from onnx_inlay.compiler.ir.order import drop_unused
+from onnx_inlay.compiler.ir.pieces import cut_out
 from onnx_inlay.compiler.partition.cut import Cut
+from onnx_inlay.compiler.prepare import kernels
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
@@ -33,6 +37,7 @@ def assemble(cut: Cut, built: Sequence[Built], path: Path, devices: Devices) -> 
     model.CopyFrom(graph.model)
     del model.graph.node[:], model.graph.value_info[:]
     files: dict[str, tuple[int, str]] = {}
+    expansions = _expansions(cut, path.parent, devices.cpu) if built else {}
     for index, (on_npu, nodes) in enumerate(cut.partitions):
         if on_npu:
             contexts = _contexts(next(pieces).model, path, files, store)
@@ -43,8 +48,12 @@ def assemble(cut: Cut, built: Sequence[Built], path: Path, devices: Devices) -> 
             model.graph.node.extend(contexts)
             continue
         for node in graph.with_constants(nodes):
-            model.graph.node.append(graph.nodes[node])
-            model.graph.node[-1].name = next(iter(cut.prepared.user_nodes([node])), "")
+            parts = [graph.nodes[node]]
+            if node in expansions:
+                parts = _spliced(expansions[node], f"{graph.nodes[node].name}/", model.graph)
+            for part in parts:
+                model.graph.node.append(part)
+                model.graph.node[-1].name = next(iter(cut.prepared.user_nodes([node])), "")
     _keep_outputs_alive(model.graph)
     name_uniquely(model.graph)
     drop_unused(model.graph)
@@ -61,6 +70,26 @@ def assemble(cut: Cut, built: Sequence[Built], path: Path, devices: Devices) -> 
 def store_plan(path: Path, plan: Plan) -> None:
     with path.open("ab") as file:
         file.write(_metadata(PLAN_KEY, json.dumps(plan.to_dict(), separators=(",", ":"))))
+
+
+def _expansions(cut: Cut, folder: Path, cpu: Cpu) -> dict[int, GraphProto]:
+    """For the CPU's nodes that have no kernel."""
+    graph = cut.prepared.graph
+    typed = [n for n in sorted(cut.on_cpu) if all(graph.values[v].element for v in graph.reads[n])]
+    if not typed or cpu.call(kernels.has_kernels, cut_out(graph, typed).skeleton):
+        return {}
+    models = cpu.call(kernels.expanded, [cut_out(graph, [n]).skeleton for n in typed], folder)
+    return {n: schema.parse(model).graph for n, model in zip(typed, models, strict=True) if model}
+
+
+def _spliced(body: GraphProto, prefix: str, into: GraphProto) -> list[NodeProto]:
+    """The body's nodes, with values of their own. Its constants are added to `into`."""
+    inputs, outputs = ([value.name for value in side] for side in (body.input, body.output))
+    for tensor in body.initializer:
+        into.initializer.append(tensor)
+        into.initializer[-1].name = prefix + tensor.name
+    function = schema.FunctionProto(input=inputs, output=outputs, node=body.node)
+    return expand(NodeProto(input=inputs, output=outputs), function, prefix)
 
 
 def _keep_outputs_alive(graph: GraphProto) -> None:

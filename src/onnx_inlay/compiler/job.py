@@ -12,7 +12,7 @@ from onnx_inlay.artifact.publishing import files_of
 from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.feeds.constants import freeze_inputs, read_constants, without_constants
 from onnx_inlay.feeds.files import read_feed
-from onnx_inlay.feeds.interface import Sizes, check_feed, inputs_of, settle
+from onnx_inlay.feeds.interface import DYNAMIC, Sizes, check_feed, inputs_of, settle
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.schema import ModelProto
@@ -68,8 +68,14 @@ class Checks:
     min_snr: float | None = None
     strict: bool = False
     save_failures: Path | None = None
+    original: Job | None = None
+    """The float model that the source was quantised from."""
 
     def __post_init__(self) -> None:
+        if self.original and not self.verify:
+            raise InputError(
+                "--reference is part of verification, so it cannot go with --no-verify."
+            )
         if self.min_snr is not None and not (self.verify and math.isfinite(self.min_snr)):
             raise InputError(
                 "--min-snr needs a number of decibels, and cannot go with --no-verify."
@@ -115,3 +121,27 @@ def read_job(
     sizes = settle(expected, dims or {}, shapes or {}, feeds)
     files += files_of(source)
     return Job(source, skeleton, model, sizes, feeds, labels, files, constants, stamps)
+
+
+def read_original(path: StrPath | None, job: Job) -> Job | None:
+    return None if path is None else read_job(path, None, None, None, job.constants)
+
+
+def read_job_of(
+    artifact: Source, path: StrPath, inputs: Inputs | None, const: Mapping[str, Any]
+) -> Job:
+    """The source, with the sizes that an artifact of it was compiled for."""
+    compiled = schema.parse(artifact.skeleton().model, artifact.name).graph
+    source = read_job(path, None, None, None, const).model.graph
+    takes, gives = ({v.name for v in inputs_of(g) if v.required} for g in (compiled, source))
+    if takes != gives or [v.name for v in compiled.output] != [v.name for v in source.output]:
+        raise InputError(
+            f"{artifact.name} and {path} have different inputs or outputs. "
+            "Give the model that the artifact was compiled from."
+        )
+    shapes = {
+        value.name: [size if isinstance(size, int) else DYNAMIC for size in value.shape]
+        for value in inputs_of(compiled)
+        if value.required and value.element and value.shape is not None
+    }
+    return read_job(path, None, shapes, inputs, const)

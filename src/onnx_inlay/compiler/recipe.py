@@ -85,6 +85,8 @@ class Rewrite:
     exact: bool
     lineage: frozenset[tuple[str, str]]
     """The rule and op type of this rewrite, and of those whose results it rewrites."""
+    bystanders: frozenset[str]
+    """The other nodes that showed the trouble. If they show it still, this cured nothing."""
     finding: Finding | None = None
     to_beat: float | None = None
     """For a rewrite that should buy accuracy, the model's score without it."""

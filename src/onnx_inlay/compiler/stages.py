@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from onnx_inlay.compiler.ir.pieces import Piece
 from onnx_inlay.compiler.job import Checks, Job, Policy
 from onnx_inlay.compiler.numerics.answers import Answers
 from onnx_inlay.compiler.numerics.evidence import Evidence
+from onnx_inlay.compiler.numerics.noise_model import NoiseModel
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.crashes import avoid_crash, find_crash
 from onnx_inlay.compiler.partition.cut import Cut, cut, cycles
@@ -30,6 +32,7 @@ from onnx_inlay.compiler.verify.bug_reports import save_failure
 from onnx_inlay.compiler.verify.cures import Curer
 from onnx_inlay.compiler.verify.end_to_end import EndToEnd
 from onnx_inlay.compiler.verify.probes import Passed
+from onnx_inlay.compiler.verify.quantisation import with_quantisation_loss
 from onnx_inlay.compiler.verify.trials import Fault, Trials
 from onnx_inlay.compiler.verify.verifier import Verifier
 from onnx_inlay.errors import CompileError, InputError, VerificationError
@@ -77,10 +80,12 @@ class Stages:
         return self._check_preparation(recipe, prepared) or placement
 
     def rewrite(self, recipe: Recipe, prepared: Prepared, placement: Placement) -> Recipe | None:
-        graph, on_npu = prepared.graph, list(placement.accepted)
+        graph = prepared.graph
         pinned = {name for pin in pins(prepared, self._policy.pins) for name in pin.nodes}
         refused = triggers.refusals(graph, placement, pinned)
-        if revised := self._rewriter.rewrite(recipe, prepared, refused, on_npu):
+        offered = (node for node in graph.live if graph.nodes[node].name not in pinned)
+        changeable = [n for n in offered if n in placement.accepted or placement.on_cpu[n].refused]
+        if revised := self._rewriter.rewrite(recipe, prepared, refused, changeable):
             return revised
         # Without feeds or verification, nothing else would run the model.
         if self._checks.verify or self._job.feeds:
@@ -101,7 +106,7 @@ class Stages:
         built = [piece for piece in results if piece]
         if declined := [graph.owner.get(n, n) for piece in built for n in piece.declined]:
             return recipe.deciding(Move(graph.names(declined), reasons.DECLINED))
-        builds = Trials(graph, self._devices).builds
+        builds = Trials(chosen, self._devices).builds
         symptoms = ((nodes, builds(nodes, exposed)) for nodes in chosen.npu_partitions)
         if faults := [Fault(nodes, symptom, builds) for nodes, symptom in symptoms if symptom]:
             self._progress(f"finding the cause: {faults[0].symptom.detail}", 0, 1)
@@ -112,19 +117,23 @@ class Stages:
         assert self._path is not None
         assemble(chosen, built, self._path, self._devices)
         fusions = [fusion for piece in built for fusion in piece.fusions]
-        end = self._end_to_end(chosen.prepared)
+        end = self._end_to_end(chosen.prepared, chosen.inside_fusions())
         if isinstance(end, str):
             if recipe.as_written:  # otherwise optimising has shown that the CPU can
                 self._check_cpu_nodes(chosen)
             verification = Verification("not verified", end, self._npu.host())
             return Outcome(fusions, [None] * len(built), self._demanded(verification))
         verifier = Verifier(
-            chosen, end, self._checks, self._devices, self._rewriter, self._progress
+            chosen, self._path, end, self._checks, self._devices, self._rewriter, self._progress
         )
-        found = verifier.verify(recipe, self._path, self._passed)
+        found = verifier.verify(recipe, self._passed)
         if isinstance(found, Recipe):
             return found
-        return Outcome(fusions, found.scores, self._demanded(found.verification))
+        verification = self._demanded(found.verification)
+        if original := self._checks.original:
+            compared = self._job, original, end.answers, found.outputs
+            verification = with_quantisation_loss(verification, *compared, self._cpu)
+        return Outcome(fusions, found.scores, verification)
 
     def describe(self, recipe: Recipe, chosen: Cut, outcome: Outcome | None = None) -> Plan:
         warnings = [pardon.warning for pardon in recipe.pardons]
@@ -161,7 +170,7 @@ class Stages:
             return self._npu.build(piece)
         return None
 
-    def _end_to_end(self, prepared: Prepared) -> EndToEnd | str:
+    def _end_to_end(self, prepared: Prepared, fused: Collection[str] = ()) -> EndToEnd | str:
         """The judge of the model's outputs, or why there is none."""
         if not self._checks.verify:
             return "--no-verify"
@@ -172,7 +181,8 @@ class Stages:
             raise answers
         if not isinstance(answers, Answers) or reference is None:
             return str(answers)
-        return EndToEnd(answers, reference, self._npu.target.arithmetic)
+        noise_model = NoiseModel(prepared.graph, self._npu.target.arithmetic, fused)
+        return EndToEnd(answers, reference, noise_model)
 
     def _check_preparation(self, recipe: Recipe, prepared: Prepared) -> Recipe | None:
         """Rewrites have a check of their own."""

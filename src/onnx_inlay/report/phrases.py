@@ -2,7 +2,15 @@
 
 from collections import Counter
 
-from onnx_inlay.artifact.plan import OutputCheck, Plan, Repair, Rewrite, Verification
+from onnx_inlay.artifact.plan import (
+    ErrorGrowth,
+    OutputCheck,
+    OutputLoss,
+    Plan,
+    Repair,
+    Rewrite,
+    Verification,
+)
 
 _EXACT = 200.0
 _SLIGHT_SHARE = 0.001
@@ -88,6 +96,30 @@ def output_score(check: OutputCheck) -> str:
     if check.metric != "snr":
         return f"{share(round(1e4 * check.score), 10_000)} of the {check.metric} agree"
     return decibels(check.score)
+
+
+def output_check(check: OutputCheck) -> str:
+    """A score with its pass mark."""
+    mark, part = check.pass_mark, check.worst_slice_db
+    if mark is None:
+        return output_score(check)
+    if check.metric != "snr":
+        return f"{output_score(check)} (needs {mark:.0%})"
+    worst = f", and {part:.1f} dB in its worst slice" if part is not None and part < _EXACT else ""
+    return f"{output_score(check)} (needs {mark:g} dB){worst}"
+
+
+def output_loss(loss: OutputLoss) -> str:
+    def side(snr_db: float, top1: float | None) -> str:
+        return decibels(snr_db) + ("" if top1 is None else f" and {top1:.0%} of the top answers")
+
+    quantised = side(loss.source_db, loss.source_top1)
+    compiled = side(loss.artifact_db, loss.artifact_top1)
+    return f"{loss.name}: {quantised} after quantising, then {compiled} after compiling"
+
+
+def growth(place: ErrorGrowth) -> str:
+    return f"falls {place.lost_db:.1f} dB to {place.snr_db:.1f} dB at {place.node} ({place.tensor})"
 
 
 def rewrite(found: Rewrite) -> str:

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
-from onnx_inlay.artifact.plan import Blocker, Node, Plan
+from onnx_inlay.artifact.plan import Blocker, Node, Plan, Verification
 from onnx_inlay.errors import InputError
 from onnx_inlay.report import phrases
 from onnx_inlay.report.terminal import printable
@@ -36,7 +36,29 @@ def overview(plan: Plan, *, short: bool = False) -> str:
         for found in plan.repairs
     ]
     lines += _section("Repairs", repairs, 2)
+    lines += _quantisation(plan.verification)
     return "\n".join(lines)
+
+
+def verification(found: Verification) -> str:
+    """The status, and every output's score."""
+    lines = [_wrap(phrases.status(found))]
+    for check in found.outputs:
+        outcome = {True: "ok", False: "FAILED", None: "-"}[check.passed]
+        lines.append(_clip(f"  {outcome:<8}{check.name}: {phrases.output_check(check)}"))
+    if times := found.latency_seconds:
+        npu, cpu = (1000 * times[device] for device in ("npu", "cpu"))
+        lines.append(f"Latency: {npu:.2f} ms, and {cpu:.2f} ms for the source on the CPU.")
+    return "\n".join(lines + _quantisation(found))
+
+
+def _quantisation(found: Verification | None) -> list[str]:
+    if not (found and (loss := found.quantisation)):
+        return []
+    outputs = [[_wrap(phrases.output_loss(output), 2)] for output in loss.outputs]
+    growth = [[_clip(f"  {phrases.growth(place)}")] for place in loss.growth]
+    lines = _section(f"Against {printable(loss.reference)}", outputs, len(outputs))
+    return lines + _section("Where quantisation's error grows most", growth, len(growth))
 
 
 def stories(plan: Plan, patterns: Sequence[str]) -> str:

@@ -23,6 +23,14 @@ INDEXES = family("Gather GatherElements GatherND Scatter ScatterElements Scatter
 """Their second input holds indices into their first."""
 COMPARISONS = family("Equal Greater GreaterOrEqual Less LessOrEqual")
 ROUNDINGS = family("Ceil Floor Round Sign")
+ELEMENTWISE = (COMPARISONS | ROUNDINGS) | family(
+    """
+    Abs Acos Add And Asin Atan Cast Celu Clip Cos Cosh DequantizeLinear Div Elu Erf Exp Gelu
+    HardSigmoid HardSwish IsInf IsNaN LeakyRelu Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu
+    QuantizeLinear Reciprocal Relu Selu Sigmoid Sin Sinh Softplus Softsign Sqrt Sub Sum Tan Tanh
+    Where Xor
+    """
+)
 RANKINGS = family("ArgMax ArgMin TopK")
 SELECTIONS = family("Compress NonMaxSuppression NonZero TopK Unique")
 """The order or the length of their results depends on the data."""

@@ -16,6 +16,9 @@ from onnx_inlay.targets.protocol import Arithmetic
 
 _QUANTISED_OPS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer")
 _LARGEST_EXACT_FLOAT = 2**24
+_FIT_FLOOR = 1 / 16
+_DECAYING = ops.family("Cos Gelu HardSwish Log Mish QuickGelu Sigmoid Sin Softplus")
+"""These can be near zero where their input is not, and a fit's error stays what it is."""
 
 
 def is_quantised(graph: Graph, name: str) -> bool:
@@ -28,8 +31,16 @@ class Comparer:
     """For the values that some parts of a graph compute, each part from exact inputs."""
 
     def __init__(
-        self, graph: Graph, parts: Iterable[Iterable[int]], arithmetic: Arithmetic
+        self,
+        graph: Graph,
+        parts: Iterable[Iterable[int]],
+        arithmetic: Arithmetic,
+        *,
+        forgives_fits: bool = False,
     ) -> None:
+        """`forgives_fits` is for judging kernels. It would flatter the score of a model."""
+        self._forgives_fits = forgives_fits
+        self._decaying: set[str] = set()
         self._graph, self.arithmetic = graph, arithmetic
         self._part_of = {node: part for part in map(set, parts) for node in part}
         self._selection: dict[str, int] = {}
@@ -50,6 +61,9 @@ class Comparer:
             self._selection |= dict.fromkeys(chosen, node)
         elif selections:
             self._selection |= dict.fromkeys(writes, selections[0])
+        carried = op_type in ops.REARRANGES and not self._decaying.isdisjoint(reads)
+        if op_type in _DECAYING or carried:
+            self._decaying.update(writes)
         for marked, starts in (
             (self._after_decision, ties.decides(graph, node)),
             (self._after_contraction, contracts(graph, node)),
@@ -106,14 +120,15 @@ class Comparer:
         if expected.shape != actual.shape:
             return MISMATCH
         if expected.dtype.kind == "f" and not self._holds_counts(name, expected):
-            floor = self._floor(name, expected)
-            return metrics.numbers(expected, actual, floor, self.arithmetic.largest)
+            least = _FIT_FLOOR if self._forgives_fits and name in self._decaying else 0
+            floor = max(self._floor(name, expected), least)
+            return metrics.numbers(expected, actual, floor, self.arithmetic.largest, least)
         if expected.dtype.kind in "iu" and is_quantised(self._graph, name):
             signal = expected - self._zero_point(name, expected)
             steps = abs(actual.astype(np.float64) - expected)
             # Either side of a tie is a fair way to round.
             floor = max(float(metrics.rms(signal)) / 2, 2.0)
-            return metrics.errors(signal, np.maximum(steps - 1, 0), floor)
+            return metrics.errors(signal, np.maximum(steps - 1, 0), floor, 1)
         return metrics.labels(expected == actual)
 
     def _holds_counts(self, name: str, values: Any) -> bool:
@@ -128,7 +143,7 @@ class Comparer:
         least = 4 * self.arithmetic.smallest_normal
         size = min(float(metrics.rms(expected)), 1.0)
         if name in self._approximated:
-            return max(size / 4, min(size * 16, 1 / 16), least)
+            return max(size / 4, min(size * 2, _FIT_FLOOR), least)
         return max(size / 32 if name in self._after_contraction else 0, min(least, size or least))
 
     def _selected_axis(self, name: str, expected: Any) -> int | None:

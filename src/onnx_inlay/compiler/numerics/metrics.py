@@ -59,8 +59,11 @@ def worst(scores: Iterable[Score]) -> Score:
     return Score(least.metric, min(overall), min(slices), min(elements), least.agreement)
 
 
-def numbers(expected: Any, actual: Any, floor: float, saturation: float) -> Score:
-    """No value counts as smaller than `floor`. From `saturation` on, one stands for infinity."""
+def numbers(expected: Any, actual: Any, floor: float, saturation: float, least: float = 0) -> Score:
+    """No element counts as smaller than `floor`, nor the whole as smaller than `least`.
+
+    From `saturation` on, a value stands for infinity.
+    """
     infinite = np.isinf(expected)
     if not (actual[infinite] * np.sign(expected[infinite]) >= saturation).all():
         return MISMATCH
@@ -68,14 +71,14 @@ def numbers(expected: Any, actual: Any, floor: float, saturation: float) -> Scor
     if not np.isfinite(actual[known]).all():
         return MISMATCH
     signal = np.where(known, expected, 0).astype(np.float64)
-    return errors(signal, np.where(known, actual, 0) - signal, floor)
+    return errors(signal, np.where(known, actual, 0) - signal, floor, least)
 
 
-def errors(signal: Any, error: Any, floor: float) -> Score:
+def errors(signal: Any, error: Any, floor: float, least: float = 0) -> Score:
     if not error.any():
         return Score()
     power = float(np.square(signal).mean()) or 1.0  # all zeros: judge on a scale of one
-    overall = _decibels(float(np.square(error).mean()) / max(power, floor**2 / 4))
+    overall = _decibels(float(np.square(error).mean()) / max(power, least**2))
     relative = np.square(error / _local_scale(abs(signal), floor))
     slices = [relative.mean(axis=others).max() for others in _slicings(signal.shape)]
     worst_slice = max(slices, default=relative.mean())

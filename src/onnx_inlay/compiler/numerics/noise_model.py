@@ -32,28 +32,34 @@ class Noise(NamedTuple):
 ROUNDING = Noise()
 
 
-def with_noise(
-    model: ModelProto,
-    positions: Collection[int],
-    graph: Graph,
-    aliases: Mapping[str, str],
-    arithmetic: Arithmetic,
-    noise: Noise,
-) -> ModelProto:
-    """Disturb what the nodes at `positions` read and write. `aliases` has the graph's own names."""
-    noisy = ModelProto()
-    noisy.CopyFrom(model)
-    chosen = [noisy.graph.node[position] for position in sorted(positions)]
-    disturber = _Disturber(graph, noisy.graph, arithmetic, noise)
-    made_here = {name for node in chosen for name in node.output}
-    for node in chosen:
-        for slot, name in enumerate(node.input):
-            if name and name not in made_here:
-                node.input[slot] = disturber.entering(name, aliases.get(name, name), node)
-        for slot, name in enumerate(node.output):
-            if name and not graph.is_constant(name):
-                node.output[slot] = disturber.written(name)
-    return noisy
+class NoiseModel(NamedTuple):
+    graph: Graph
+    arithmetic: Arithmetic
+    fused: Collection[str] = ()
+    """Values inside fusions, which the target never holds as floats."""
+
+    def applied(
+        self,
+        model: ModelProto,
+        positions: Collection[int],
+        aliases: Mapping[str, str],
+        noise: Noise,
+    ) -> ModelProto:
+        """Disturb what the nodes at `positions` read and write. `aliases` has the real names."""
+        graph, noisy = self.graph, ModelProto()
+        noisy.CopyFrom(model)
+        chosen = [noisy.graph.node[position] for position in sorted(positions)]
+        disturber = _Disturber(graph, noisy.graph, self.arithmetic, noise)
+        made_here = {name for node in chosen for name in node.output}
+        for node in chosen:
+            for slot, name in enumerate(node.input):
+                if name and name not in made_here:
+                    node.input[slot] = disturber.entering(name, aliases.get(name, name), node)
+            for slot, name in enumerate(node.output):
+                hidden = name in self.fused and graph.values[name].is_float
+                if name and not hidden and not graph.is_constant(name):
+                    node.output[slot] = disturber.written(name)
+        return noisy
 
 
 class _Disturber:

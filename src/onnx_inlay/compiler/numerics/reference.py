@@ -7,11 +7,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.graph import Graph, is_random
 from onnx_inlay.compiler.ir.pieces import Piece, giving
-from onnx_inlay.compiler.numerics.noise_model import Noise, with_noise
+from onnx_inlay.compiler.numerics.noise_model import Noise, NoiseModel
 from onnx_inlay.formats.schema import AttributeProto, ModelProto, NodeProto, all_graphs, subgraphs
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
-from onnx_inlay.targets.protocol import Arithmetic
 
 _BUDGET = 256 << 20
 """Bytes of values that are fetched in one run, and that are kept."""
@@ -68,9 +67,9 @@ class Reference:
         return self._run(model, names, feeds)
 
     def simulate(
-        self, on_npu: Collection[int], arithmetic: Arithmetic, names: Collection[str], noise: Noise
+        self, model: NoiseModel, on_npu: Collection[int], names: Collection[str], noise: Noise
     ) -> list[Feed] | None:
-        noisy = with_noise(self._model(), on_npu, self.graph, {}, arithmetic, noise)
+        noisy = model.applied(self._model(), on_npu, {}, noise)
         with contextlib.suppress(ChildError):
             return self._run(noisy, names, self.feeds)
         return None

@@ -16,6 +16,8 @@ _ROUND: dict[str, Any] = {
     "Round": np.round,
     "Sign": np.sign,
 }
+_MEASUREMENTS, _MEASUREMENT_ERROR = 16, 0.05
+"""Rounded numbers that spread this far are pixels or samples, which may be off by a little."""
 
 
 def decides(graph: Graph, node: int) -> bool:
@@ -62,13 +64,15 @@ def acceptable(
     if op_type in ops.RANKINGS:
         return _ranked_alike(x, slack, _axis(graph, node), pair)
     expected, actual = (array.ravel() for array in pair)
-    if np.array_equal(x, np.round(x)):  # whole numbers, such as ids, are near no tie
+    if np.allclose(x, np.round(x), rtol=1e-6):  # whole numbers, such as ids, are near no tie
         return expected == actual
     if op_type in ops.COMPARISONS:
         tied = abs(x - cpu[names[1]]) <= slack + doubt[names[1]]
     elif pair[0].dtype == bool:
         tied = (abs(x) <= slack) & (x != 0)
     else:
+        if np.isfinite(x).all() and x.std() > _MEASUREMENTS:
+            slack = np.maximum(slack, _MEASUREMENT_ERROR * x.std())
         low, high = _ROUND[op_type](x - slack), _ROUND[op_type](x + slack)
         tied = (low.ravel() <= actual) & (actual <= high.ravel())
     return (expected == actual) | tied.ravel()

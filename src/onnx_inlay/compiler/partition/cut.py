@@ -31,6 +31,12 @@ class Cut(NamedTuple):
     def npu_partitions(self) -> list[list[int]]:
         return [turn.nodes for turn in self.partitions if turn.accelerated]
 
+    def inside_fusions(self) -> set[str]:
+        graph = self.prepared.graph
+        fusions = [group.nodes for group in self.placement.groups() if group.fusion]
+        written = {name for nodes in fusions for node in nodes for name in graph.writes[node]}
+        return written.difference(*(graph.boundary(nodes)[1] for nodes in fusions))
+
     def pieces(self) -> list[Piece]:
         graph, exposed = self.prepared.graph, self.placement.exposed
         return [cut_out(graph, nodes, exposed) for nodes in self.npu_partitions]

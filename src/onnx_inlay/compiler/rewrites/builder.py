@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_inlay.compiler.ir.graph import Graph, Value
+from onnx_inlay.compiler.ir.graph import DEQUANTISE, Graph, Value
 from onnx_inlay.compiler.numerics.ranges import Range
 from onnx_inlay.compiler.rewrites import operators
 from onnx_inlay.compiler.rewrites.errors import TooCostlyError, UnfitError
 from onnx_inlay.compiler.rewrites.views import Node, Tensor
 from onnx_inlay.formats import schema
-from onnx_inlay.formats.elements import ELEMENTS, element_of
-from onnx_inlay.formats.schema import ModelProto, NodeProto
+from onnx_inlay.formats.elements import ELEMENTS, FLOAT, element_of
+from onnx_inlay.formats.schema import AttributeProto, ModelProto, NodeProto
 from onnx_inlay.targets.protocol import Target
 
 _MOST_ELEMENTS = 1 << 22
@@ -107,7 +107,8 @@ class Builder:
 
     def add(self, node: NodeProto, inputs: Sequence[Tensor | None], outputs: int) -> list[Tensor]:
         """Complete a node that has its op and attributes."""
-        folds = all(tensor.is_constant for tensor in inputs if tensor)
+        # A quantised weight stays so: its DQ node is part of its reader's unit.
+        folds = node.op_type != DEQUANTISE and all(x.is_constant for x in inputs if x)
         alone = self._alone(node, inputs, outputs, folds)
         if folds:
             return [self.constant(array) for array in operators.evaluate(alone, self.graph.folder)]
@@ -120,6 +121,26 @@ class Builder:
         if self.standing_for:
             self.stands_for[node.name] = self.standing_for.index
         return results
+
+    def as_function(self, old: Node, **changes: int) -> Callable[[Any], Any]:
+        """A node as a function of its first input, in float32. Its other inputs are constants."""
+        model = operators.blank_model(self.graph.model)
+        node = model.graph.node.add()
+        node.CopyFrom(old.proto)
+        for name, value in changes.items():
+            kept = [attribute for attribute in node.attribute if attribute.name != name]
+            del node.attribute[:]
+            node.attribute.extend(
+                [*kept, operators.make_attribute(name, AttributeProto.INT, value)]
+            )
+        like_data = old.typed_as(old.x)
+        for tensor in dict.fromkeys(old.inputs[1:]):
+            array = tensor.value.astype(np.float32) if tensor in like_data else tensor.value
+            model.graph.initializer.append(schema.make_tensor(tensor.name, array))
+        model.graph.input.append(schema.tensor_info(old.x.name, FLOAT, old.x.info.shape))
+        model.graph.output.add(name=old.y.name)
+        run = operators.compiled(model, self.graph.folder)
+        return lambda x: run({old.x.name: np.array(x, np.float32)})[0].astype(np.float64)
 
     def _new(self, kind: str, info: Value, read: Callable[[], Any] | None = None) -> Tensor:
         name = f"{self._prefix}/{kind}{len(self.tensors)}"

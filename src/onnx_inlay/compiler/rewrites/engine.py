@@ -90,7 +90,8 @@ class _Proposer:
             return None
         user_nodes = self._prepared.user_nodes(graph.only_live(removed))
         exact = rule.exact and op.exact
-        return Rewrite(rule.name, edit, user_nodes, trouble.why, exact, lineage | {step})
+        others = frozenset(graph.names(trouble.nodes)).difference(edit.removed)
+        return Rewrite(rule.name, edit, user_nodes, trouble.why, exact, lineage | {step}, others)
 
     def _claim(self, edit: Edit, removed: list[int]) -> bool:
         """Edits of one round must not remove each other's nodes, or values that the other reads."""

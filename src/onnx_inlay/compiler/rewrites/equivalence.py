@@ -77,10 +77,16 @@ def _difference(
     arithmetic: Arithmetic,
 ) -> str | None:
     old, new = pieces
-    comparer = Comparer(graph, [old.nodes], arithmetic)
-    names = [name for name in old.outputs if name in new.outputs]
+    comparer = Comparer(graph, [old.nodes], arithmetic, forgives_fits=not rewrite.exact)
+    model = schema.parse(new.skeleton.model)
+    known = [tensor for tensor in rewrite.edit.constants if tensor.name in old.outputs]
+    model.graph.initializer.extend(
+        tensor for tensor in known if tensor not in model.graph.initializer
+    )
+    given = {name for node in rewrite.edit.added for name in node.output} | {t.name for t in known}
+    names = [name for name in old.outputs if name in given]
     wanted = giving(graph, schema.parse(old.skeleton.model), [*names, *comparer.witnesses(names)])
-    expected, actual = cpu.run(wanted, feeds), cpu.run(new.skeleton, feeds)
+    expected, actual = cpu.run(wanted, feeds), cpu.run(giving(graph, model, names), feeds)
     found = metrics.worst(score(comparer, name, expected, actual) for name in names)
     in_float32 = all(graph.values[name].dtype != "float16" for name in names)
     marks = _EXACT if rewrite.exact and in_float32 else _CLOSE

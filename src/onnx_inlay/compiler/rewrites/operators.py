@@ -3,7 +3,8 @@
 It knows the contrib ops too, and is loaded already, which `onnx` is not.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -61,25 +62,38 @@ def default_value(op_schema: Any, name: str) -> Any:
 
 @lru_cache(maxsize=4096)  # the copies of a pattern ask the same questions
 def result_types(model: bytes) -> Sequence[Value]:
-    try:
+    with _objections():
         results = _session(model, Path()).outputs_meta
-    except Exception as error:
-        raise UnfitError(plain_message(error)) from None
     values = [Value(result.type, tuple(result.shape)) for result in results]
     if not all(value.fixed and value.element for value in values):
         raise UnfitError("the shape of a new value is unknown")
     return values
 
 
-def evaluate(model: ModelProto, folder: Path) -> list[Any]:
-    """The outputs of a model that has no inputs."""
-    try:
+def compiled(model: ModelProto, folder: Path) -> Callable[[Mapping[str, Any]], list[Any]]:
+    """A function from the model's inputs to its outputs."""
+    with _objections():
         session = _session(model.SerializeToString(), folder)
         session.initialize_session([], [], set())
-        results = session.run([value.name for value in model.graph.output], {}, None)
-    except Exception as error:
+
+    def run(feed: Mapping[str, Any]) -> list[Any]:
+        with _objections():
+            results = session.run([value.name for value in model.graph.output], feed, None)
+        return [np.asarray(result) for result in results]
+
+    return run
+
+
+def evaluate(model: ModelProto, folder: Path) -> list[Any]:
+    return compiled(model, folder)({})
+
+
+@contextlib.contextmanager
+def _objections() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime's exceptions share no base class
         raise UnfitError(plain_message(error)) from None
-    return [np.asarray(result) for result in results]
 
 
 def blank_model(like: ModelProto) -> ModelProto:

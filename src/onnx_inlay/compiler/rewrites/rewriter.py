@@ -46,7 +46,11 @@ class Rewriter:
     ) -> Recipe | None:
         """As `rewrite`. Where no rule fits, undo the rewrites that brought the faulty nodes."""
         makers, names = recipe.makers(), prepared.graph.names
-        revised = self.rewrite(recipe, prepared, troubles, on_npu)
+        first = names(troubles[0].nodes)
+        in_vain = any(
+            makers[name].bystanders.intersection(first) for name in first if name in makers
+        )
+        revised = None if in_vain else self.rewrite(recipe, prepared, troubles, on_npu)
         if revised is None:
             revised = recipe
             for trouble in troubles:
@@ -55,10 +59,10 @@ class Rewriter:
             return None if revised is recipe else revised
         new = revised.rewrites[len(recipe.rewrites) :]
         # A fault in what a rule wrote is none of the user's concern.
-        if finding and new and makers.keys().isdisjoint(names(troubles[0].nodes)):
+        if finding and new and makers.keys().isdisjoint(first):
             cured = replace(finding, cure=f"rewrote it by the rule {new[0].rule}", copies=len(new))
-            first = replace(new[0], finding=cured)
-            return replace(revised, rewrites=(*recipe.rewrites, first, *new[1:]))
+            new = replace(new[0], finding=cured), *new[1:]
+            return replace(revised, rewrites=(*recipe.rewrites, *new))
         return revised
 
     def for_range(self, recipe: Recipe, prepared: Prepared, placement: Placement) -> Recipe | None:

@@ -11,14 +11,18 @@ from onnx_inlay.compiler.rewrites.errors import require
 from onnx_inlay.compiler.rewrites.views import Node, Tensor
 from onnx_inlay.formats.elements import element_of
 
+_MOST_SLICES = 3
+
 
 def reshape(op: Builder, x: Tensor, shape: Sequence[int]) -> Tensor:
     """A reshape of a new reshape starts from that one's input, so no rank is passed through."""
     require(x.size, "tensors that are not empty")
+    if x.shape == list(shape):
+        return x
     for node in reversed(op.nodes):
         if node.op_type == "Reshape" and node.output[0] == x.name:
             x = op.tensor(node.input[0])
-    return x if x.shape == list(shape) else op.Reshape(x, shape=list(shape))
+    return x if x.shape == list(shape) else op.Reshape(x, shape=np.array(shape, np.int64))
 
 
 def transpose(op: Builder, x: Tensor, order: Sequence[int]) -> Tensor:
@@ -70,3 +74,37 @@ def on_rows(
 def reduced_axes(node: Node) -> list[int]:
     everything = [] if node.get("noop_with_empty_axes") else range(node.x.rank)
     return sorted(node.x.axis(axis) for axis in node.get("axes") or everything)
+
+
+def around(op: Builder, x: Tensor, axis: int) -> Tensor:
+    """As three axes: all before this one, itself, and all after it."""
+    return reshape(
+        op, x, [math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])]
+    )
+
+
+def take(op: Builder, x: Tensor, axis: int, places: Any) -> Tensor:
+    """These places along an axis. A few runs of neighbours become slices, which cost less."""
+    places = np.asarray(places, np.int64)
+    if np.array_equal(places, np.arange(x.shape[axis])):
+        return x
+    shape = [*x.shape[:axis], len(places), *x.shape[axis + 1 :]]
+    if x.rank >= op.context.target.highest_rank:
+        x, axis = around(op, x, axis), 1
+    runs = np.split(places, 1 + np.flatnonzero(np.diff(places) != 1))
+    if len(runs) > _MOST_SLICES or not places.size:
+        return reshape(op, op.Gather(x, places.astype(np.int32), axis=axis), shape)
+    slices = [op.Slice(x, starts=[run[0]], ends=[run[-1] + 1], axes=[axis]) for run in runs]
+    return reshape(op, op.Concat(*slices, axis=axis) if slices[1:] else slices[0], shape)
+
+
+def leading_pads(node: Node, kernel: Sequence[int]) -> list[int]:
+    """The padding at the start of each spatial axis of a pool or a convolution."""
+    mode, count = node.get("auto_pad", "NOTSET"), len(kernel)
+    if not (mode.startswith("SAME") or node.get("output_shape")):
+        return list(node.get("pads") or [0] * count)[:count]
+    few, many = (node.x, node.y) if node.op_type == "ConvTranspose" else (node.y, node.x)
+    strides, dilations = (node.get(name) or [1] * count for name in ("strides", "dilations"))
+    covered = (np.array(few.shape[2:]) - 1) * strides + (np.array(kernel) - 1) * dilations + 1
+    total = np.maximum(covered + (node.get("output_padding") or 0) - many.shape[2:], 0)
+    return [int(pad) for pad in (total // 2 if mode == "SAME_UPPER" else total - total // 2)]

@@ -6,6 +6,7 @@ from onnx_inlay.compiler.ir.edits import Edit
 from onnx_inlay.compiler.ir.graph import Graph, Value
 from onnx_inlay.compiler.rewrites.builder import Builder
 from onnx_inlay.compiler.rewrites.errors import UnfitError, require
+from onnx_inlay.compiler.rewrites.quantised import keep_quantised
 from onnx_inlay.compiler.rewrites.rule import Replacement
 from onnx_inlay.compiler.rewrites.views import Node, Tensor
 from onnx_inlay.formats import schema
@@ -22,24 +23,30 @@ def redefinitions(anchor: Node, replacement: Replacement) -> dict[Tensor, Tensor
 
 def splice(anchor: Node, redefined: Mapping[Tensor, Tensor], op: Builder) -> Edit:
     graph = op.graph
+    keep_quantised(op, redefined)
     renamed: dict[str, str] = {}
+    known = {}
     for old, new in redefined.items():
         if (old.shape, old.dtype) != (new.shape, new.dtype):
             raise UnfitError(f"it gives {new.info} in place of {old.info}")
-        require(not new.is_constant, "a result that depends on the inputs")
+        if new.is_constant:
+            known[old.name] = new.value
+            continue
         if new.name in renamed or new.name in graph.values:
             new = op.Identity(new)
         renamed[new.name] = old.name
+    require(renamed, "a result that depends on the inputs")
     added = _needed(op.nodes, renamed)
     for node in added:
         node.input[:] = [renamed.get(name, name) for name in node.input]
         node.output[:] = [renamed.get(name, name) for name in node.output]
-    removed = _unneeded(graph, set(renamed.values()), added)
+    removed = _unneeded(graph, {*renamed.values(), *known}, added)
     require(anchor.index in removed, "to be the only reader of what it replaces")
     names = dict.fromkeys(name for node in added for name in (*node.input, *node.output))
     fresh = [op.tensors[name] for name in names if name and name not in graph.values]
     values = {tensor.name: tensor.info for tensor in fresh}
     constants = [schema.make_tensor(t.name, t.value) for t in fresh if t.is_constant]
+    constants += (schema.make_tensor(name, array) for name, array in known.items())
     stands_for = {}
     for node in added:
         one = op.stands_for.get(node.name)

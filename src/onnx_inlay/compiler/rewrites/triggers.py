@@ -53,7 +53,7 @@ def unpaid(recipe: Recipe, cut: Cut) -> Iterator[tuple[Rewrite, str]]:
     graph, makers = cut.prepared.graph, recipe.makers()
     for node, reason in sorted(cut.on_cpu.items(), key=lambda item: not item[1].blocks):
         rewrite = makers.get(graph.nodes[node].name)
-        if rewrite and (reason.blocks or not graph.is_qdq(node)):
+        if rewrite and (reason.blocks or not (graph.is_qdq(node) or node in graph.constant_nodes)):
             op_type = graph.nodes[node].op_type
             yield rewrite, f"its {op_type} would run on the CPU all the same: {reason.cause}"
     for nodes in cut.npu_partitions if len(cut.npu_partitions) > 1 else ():

@@ -134,6 +134,20 @@ class Node:
         )
         return self._maker.tensor(given[name]) if given.get(name) else None
 
+    def required(self, name: str) -> Tensor:
+        tensor = self.input(name)
+        if tensor is None:
+            raise UnfitError(f"it needs the input {name}")
+        return tensor
+
+    def typed_as(self, data: Tensor) -> list[Tensor]:
+        """The inputs that the op wants in the same type as this one."""
+        formals, names = self.schema.inputs, list(self.proto.input)
+        kinds = [formals[min(slot, len(formals) - 1)].typeStr for slot in range(len(names))]
+        wanted = kinds[names.index(data.name)]
+        pairs = zip(names, kinds, strict=True)
+        return [self._maker.tensor(name) for name, kind in pairs if name and kind == wanted]
+
     def get(self, name: str, default: Any = None) -> Any:
         """An attribute or a constant input: opsets differ in which of the two a setting is."""
         for attribute in self.proto.attribute:

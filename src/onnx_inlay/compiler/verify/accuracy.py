@@ -1,4 +1,4 @@
-"""Buy accuracy: rewrite the groups that add the most error, and move some only if that fails."""
+"""Buy accuracy where the most error is added. Nodes move only if nothing else helps."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,7 +8,7 @@ from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.pieces import cut_out
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.cut import Cut
-from onnx_inlay.compiler.recipe import Finding, Move, Recipe
+from onnx_inlay.compiler.recipe import Demotion, Finding, Move, Recipe
 from onnx_inlay.compiler.rewrites.rewriter import Rewriter
 from onnx_inlay.compiler.rewrites.triggers import Trouble
 from onnx_inlay.compiler.verify.cheapest_move import cheapest_move
@@ -19,6 +19,7 @@ Scores = Mapping[tuple[int, ...], float]
 FINE = 66.0
 """A group that scores this much adds about as much error as the noise model gives it."""
 _LEAST_GAIN = 0.5
+_FUSING_LOSS = 18
 _MARGIN = 1.0
 _MOST_MOVED = 0.5
 """Of the model's compute. A demand that needs more on the CPU is out of the NPU's reach."""
@@ -35,6 +36,22 @@ def settle_trials(recipe: Recipe, reached: float) -> Recipe | None:
             rewrite, f"it took the score from {to_beat:.1f} to {reached:.1f} dB"
         )
     return recipe
+
+
+def by_separating(recipe: Recipe, cut: Cut, scores: Scores, chains: Scores) -> Recipe | None:
+    """Keep apart the groups that are far worse together than alone."""
+    graph, exposed = cut.prepared.graph, cut.placement.exposed
+    alone = {node: score for group, score in scores.items() for node in group}
+    done = {name for old in recipe.decisions if isinstance(old, Demotion) for name in old.nodes}
+    nodes = [
+        node
+        for members, score in chains.items()
+        if score < min(FINE, *(alone.get(node, FINE) for node in members)) - _FUSING_LOSS
+        for node in members
+        if graph.nodes[node].name not in done and graph.writes[node][0] not in exposed
+    ]
+    why = "its nodes are more accurate apart"
+    return recipe.deciding(Demotion(graph.names(nodes), why, keep_apart=True)) if nodes else None
 
 
 def by_rewriting(

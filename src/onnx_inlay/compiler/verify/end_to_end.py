@@ -11,18 +11,17 @@ from onnx_inlay.compiler.numerics.answers import Answers
 from onnx_inlay.compiler.numerics.comparer import whole_model
 from onnx_inlay.compiler.numerics.judge import MANY_NODES, Verdict, judge, score
 from onnx_inlay.compiler.numerics.metrics import MISMATCH, Score
-from onnx_inlay.compiler.numerics.noise_model import ROUNDING, Noise
+from onnx_inlay.compiler.numerics.noise_model import ROUNDING, Noise, NoiseModel
 from onnx_inlay.compiler.numerics.reference import Reference
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed
-from onnx_inlay.targets.protocol import Arithmetic
 
 
 class EndToEnd:
-    def __init__(self, answers: Answers, reference: Reference, arithmetic: Arithmetic) -> None:
-        self.answers, self.reference, self._arithmetic = answers, reference, arithmetic
-        self._comparer = whole_model(reference.graph, arithmetic)
+    def __init__(self, answers: Answers, reference: Reference, noise_model: NoiseModel) -> None:
+        self.answers, self.reference, self.noise_model = answers, reference, noise_model
+        self._comparer = whole_model(reference.graph, noise_model.arithmetic)
         outputs = (value.name for value in reference.graph.model.graph.output)
         self.names = [name for name in outputs if name not in answers.random]
         """The outputs that two runs should agree on."""
@@ -54,7 +53,7 @@ class EndToEnd:
 
     def simulated(self, on_npu: Collection[int]) -> Score:
         """What the outputs would score if just these nodes rounded."""
-        noisy = self.reference.simulate(on_npu, self._arithmetic, self.names, ROUNDING)
+        noisy = self.reference.simulate(self.noise_model, on_npu, self.names, ROUNDING)
         return self.worst_against(self.reference.values(self.names), noisy) if noisy else MISMATCH
 
     def with_values(self, replaced: Sequence[Feed]) -> list[Feed]:
@@ -80,7 +79,7 @@ class EndToEnd:
 
         It runs the prepared graph. Taken as it is, a fault in that would excuse itself.
         """
-        noisy = self.reference.simulate(on_npu, self._arithmetic, names, noise)
+        noisy = self.reference.simulate(self.noise_model, on_npu, names, noise)
         exact = self.reference.values(names)
         for run, own, source in zip(noisy or (), exact, outputs, strict=False):
             for name in source.keys() & run.keys():

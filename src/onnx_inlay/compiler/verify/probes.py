@@ -58,6 +58,7 @@ class Probed:
     unclear_chains: list[Sequence[int]] = field(default_factory=list)
     scores: dict[tuple[int, ...], float] = field(default_factory=dict)
     """Of each group in decibels, or of the first of its kind if it did not run alone."""
+    chain_scores: dict[tuple[int, ...], float] = field(default_factory=dict)
     untried: list[tuple[Sequence[int], Symptom]] = field(default_factory=list)
     """Groups that do not run without the rest of their partition."""
     edges: list[str] = field(default_factory=list)
@@ -75,7 +76,7 @@ class Prober:
         """`passed` lasts from round to round, so that only what changed is tried again."""
         self._graph, self._exposed = cut.prepared.graph, cut.placement.exposed
         self._reference, self._devices, self._passed = reference, devices, passed
-        self._trials, self._own = Trials(self._graph, devices), Inputs(reference.feeds_for)
+        self._trials, self._own = Trials(cut, devices), Inputs(reference.feeds_for)
         self._pardoned = {(n, p.edge) for p in pardons for n in self._graph.named(p.nodes)}
         self._partition_of = {n: i for i, nodes in enumerate(cut.npu_partitions) for n in nodes}
         groups = cut.placement.groups(self._partition_of)
@@ -103,12 +104,19 @@ class Prober:
         closer = {node for nodes in found.unclear_chains for node in nodes} - alone
         self._run([([g for g in self._groups if g[0] in closer], [])], found, progress)
         found.faults.sort(key=lambda fault: (fault.inputs is not self._own, len(fault.nodes)))
+        chains = (nodes for nodes in self._chains() if nodes != self._group_of[nodes[0]])
+        found.scores = self._scores(kinds, found)
+        found.chain_scores = self._scores(by_kind(graph, chains), found)
+        return found
+
+    def _scores(self, kinds: Iterable[Parts], found: Probed) -> dict[tuple[int, ...], float]:
+        known_scores = {}
         for kind in kinds:
             scores = [found.scores.get(tuple(g), self._passed.get(self._key(g))) for g in kind]
             for group, score in zip(kind, scores, strict=True):
                 if (known := scores[0] if score is None else score) is not None:
-                    found.scores[tuple(group)] = known
-        return found
+                    known_scores[tuple(group)] = known
+        return known_scores
 
     def _affordable(self) -> set[int]:
         """The first node of each group that can run alone before too many bytes cross."""

@@ -6,12 +6,13 @@ from typing import Literal, NamedTuple
 
 from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.devices import Devices
-from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.pieces import Piece, giving, side_by_side
 from onnx_inlay.compiler.numerics.comparer import Comparer
-from onnx_inlay.compiler.numerics.judge import Standard, Verdict, judge
+from onnx_inlay.compiler.numerics.judge import FEW_NODES, Standard, Verdict, judge
 from onnx_inlay.compiler.numerics.metrics import BROKEN, Score
-from onnx_inlay.compiler.numerics.noise_model import Noise, with_noise
+from onnx_inlay.compiler.numerics.noise_model import Noise, NoiseModel
+from onnx_inlay.compiler.numerics.ranges import range_of
+from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.formats import schema
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
@@ -57,10 +58,11 @@ class TrialError(Exception):
 
 
 class Trials:
-    def __init__(self, graph: Graph, devices: Devices) -> None:
-        self.graph = graph
+    def __init__(self, cut: Cut, devices: Devices) -> None:
+        self.graph = cut.prepared.graph
         self._store, self._cpu, self._npu = devices
         self.arithmetic = self._npu.target.arithmetic
+        self._noise_model = NoiseModel(self.graph, self.arithmetic, cut.inside_fusions())
 
     def build(self, piece: Piece, *, whole: bool = False) -> Built:
         """A whole partition must also do without ops that the target adds and then refuses."""
@@ -104,7 +106,7 @@ class Trials:
         note = self._npu.key("verdicts", piece.digest, content, settings)
         if (passed := self._store.recall(note)) is not None:
             return {name: Verdict("right", Score(overall=score)) for name, score in passed.items()}
-        comparer = Comparer(self.graph, parts, self.arithmetic)
+        comparer = Comparer(self.graph, parts, self.arithmetic, forgives_fits=standard is FEW_NODES)
         wanted = [*piece.outputs, *comparer.witnesses(piece.outputs)]
         expected = self._on_cpu(piece, feeds, wanted, None)
 
@@ -115,6 +117,9 @@ class Trials:
 
         results = expected, self.run(piece, feeds)
         found = judge(comparer, piece.outputs, results, simulate, standard, coarseness)
+        for name in self._past_the_range(parts, piece, feeds):
+            if name in found and found[name].outcome == "wrong":
+                found[name] = found[name]._replace(outcome="rounding")
         if all(verdict.outcome == "right" for verdict in found.values()):
             self._store.remember(note, {name: v.score.overall for name, v in found.items()})
         return found
@@ -135,13 +140,22 @@ class Trials:
             return None
         return wrong_values(worst_verdict(verdicts.values()), inputs)
 
+    def _past_the_range(self, parts: Parts, piece: Piece, feeds: list[Feed]) -> list[str]:
+        """The results of parts whose input has overflowed already. No kernel is to blame there."""
+        floats = {a: name for a, name in piece.inputs.items() if self.graph.values[name].is_float}
+        highs = {
+            name: range_of([feed[alias] for feed in feeds]).high for alias, name in floats.items()
+        }
+        past = {name for name, high in highs.items() if high > self.arithmetic.largest}
+        sides = (self.graph.boundary(part) for part in parts if past)
+        return [name for entering, leaving in sides if past & {*entering} for name in leaving]
+
     def _on_cpu(
         self, piece: Piece, feeds: list[Feed], names: Collection[str], noise: Noise | None
     ) -> list[Feed]:
         model = schema.parse(piece.skeleton.model)
         if noise:
-            everything = range(len(piece.nodes))
-            model = with_noise(model, everything, self.graph, piece.inputs, self.arithmetic, noise)
+            model = self._noise_model.applied(model, range(len(piece.nodes)), piece.inputs, noise)
         outputs = self._cpu.run(giving(self.graph, model, names), feeds)
         return [feed | values for feed, values in zip(feeds, outputs, strict=True)]
 

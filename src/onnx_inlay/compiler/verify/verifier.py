@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, NoReturn
@@ -45,13 +45,14 @@ class Verified(NamedTuple):
     verification: Verification
     scores: Sequence[float | None]
     """Of each NPU partition."""
-    outputs: Sequence[Feed] = ()
+    outputs: Sequence[Feed]
 
 
 class Verifier:
     def __init__(
         self,
         cut: Cut,
+        artifact: Path,
         end: EndToEnd,
         checks: Checks,
         devices: Devices,
@@ -60,12 +61,13 @@ class Verifier:
     ) -> None:
         self._cut, self._graph, self._end = cut, cut.prepared.graph, end
         self._checks, self._devices, self._rewriter = checks, devices, rewriter
-        self._progress, self._trials = progress, Trials(self._graph, devices)
+        self._progress, self._trials = progress, Trials(cut, devices)
+        self._artifact = artifact
         self._inputs = Inputs(end.reference.feeds_for)
         self._on_npu = list(chain(*cut.npu_partitions))
         self._precision = PrecisionCurer(cut, end.reference, self._trials.arithmetic)
 
-    def verify(self, recipe: Recipe, artifact: Path, passed: Passed) -> Verified | Recipe:
+    def verify(self, recipe: Recipe, passed: Passed) -> Verified | Recipe:
         cut, end = self._cut, self._end
         prober = Prober(cut, end.reference, self._devices, passed, recipe.pardons)
         probed = prober.probe(partial(self._progress, "verifying each group"))
@@ -74,13 +76,12 @@ class Verifier:
         if probed.faults:
             return self._cure(recipe, probed.faults)
         coarseness = _coarseness(probed)
-        is_whole = len(cut.partitions) == len(cut.npu_partitions) == 1
+        is_whole = len(cut.partitions) == len(cut.npu_partitions) == 1 and not probed.untried
         scores, faults = ([], []) if is_whole else self._partitions(coarseness)
         if faults:
             return self._cure(recipe, faults)
-        self._progress("running the artifact in a fresh process", 0, 1)
         try:
-            outputs = run_artifact(artifact, end.answers.feeds, self._devices, bool(self._on_npu))
+            outputs = self._outputs
         except ChildError as error:
             return self._cure(recipe, self._partitions(coarseness)[1] or _fails_whole(error))
         verdicts = end.judge(outputs, self._on_npu, coarseness)
@@ -91,6 +92,12 @@ class Verifier:
         verification = conclude(end, outputs, verdicts, host, demand, doubts)
         scores = [lowest(verdicts)] if is_whole else scores
         return Verified(replace(verification, edges=probed.edges), scores, outputs)
+
+    @cached_property
+    def _outputs(self) -> list[Feed]:
+        self._progress("running the artifact in a fresh process", 0, 1)
+        feeds = self._end.answers.feeds
+        return run_artifact(self._artifact, feeds, self._devices, bool(self._on_npu))
 
     def _improve(
         self, recipe: Recipe, probed: Probed, verdicts: Mapping[str, Verdict]
@@ -111,6 +118,8 @@ class Verifier:
         if not (wrong or short):
             return None
         recipe = replace(recipe, best_score=max(reached, recipe.best_score or -math.inf))
+        if revised := accuracy.by_separating(recipe, self._cut, probed.scores, probed.chain_scores):
+            return revised
         if revised := accuracy.by_rewriting(
             recipe, self._cut, probed.scores, reached, self._rewriter
         ):
@@ -186,12 +195,15 @@ class Verifier:
         return self._end.worst_against(self._end.reference.values(self._end.names), outputs)
 
     def _harmless(self, parts: Parts) -> bool:
-        """Would moving these parts gain less than two decibels, or nothing that matters?"""
+        """Would moving these parts gain less than three decibels, or nothing that matters?"""
         impact = self._impact(parts)
         if UNHARMED.met_by(impact):
             return True
-        noise = self._end.simulated(self._on_npu)
-        return impact.agreement == 1 and impact.overall > noise.overall + 3
+        try:
+            now = self._end.worst_against(self._end.answers.outputs, self._outputs)
+        except ChildError:
+            return False
+        return impact.agreement == 1 and impact.overall > now.overall + 3
 
     def _cure(self, recipe: Recipe, faults: Sequence[Fault]) -> Recipe:
         self._progress(f"finding the cause: {faults[0].symptom.detail}", 0, 1)

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from onnx_inlay.compiler.rewrites.builder import Builder
+from onnx_inlay.compiler.rewrites.errors import require
 from onnx_inlay.compiler.rewrites.rule import rule
-from onnx_inlay.compiler.rewrites.shapes import cast, reshape
+from onnx_inlay.compiler.rewrites.shapes import cast, reshape, transpose
 from onnx_inlay.compiler.rewrites.views import Node, Tensor
 
 
@@ -29,3 +30,43 @@ def _from_the_start(op: Builder, indices: Tensor, sizes: int | list[int]) -> Ten
     """As int32, with the size added to each negative index."""
     indices = cast(op, indices, np.int32)
     return indices + cast(op, op.Less(indices, 0), np.int32) * sizes
+
+
+@rule("Gather GatherElements Scatter ScatterElements ScatterND")
+def indices_from_the_start(node: Node, op: Builder) -> Tensor:
+    x, indices, *updates = node.inputs
+    require(
+        not indices.is_constant or indices.value.min() < 0 or node.op_type == "Scatter",
+        "indices that may be negative",
+    )
+    sizes = (
+        x.shape[: indices.shape[-1]] if node.op_type == "ScatterND" else x.shape[node.get("axis")]
+    )
+    positive = cast(op, _from_the_start(op, indices, sizes), indices.dtype)
+    if node.op_type == "Scatter" and op.opsets[""] >= 11:
+        return op.ScatterElements(x, positive, *updates, axis=node.get("axis"))
+    return op.copy(node, {indices: positive})[0]
+
+
+@rule("Trilu")
+def trilu_as_where(node: Node, op: Builder) -> Tensor:
+    x, (rows, columns) = node.x, node.x.shape[-2:]
+    op.afford(rows * columns)
+    diagonals = op.constant(np.arange(columns) - np.arange(rows)[:, None], np.int32)
+    k = cast(op, node.input("k") or op.constant(0), np.int32)
+    dropped = op.Less(diagonals, k) if node.get("upper") else op.Greater(diagonals, k)
+    return op.Where(dropped, 0, x)
+
+
+@rule("DepthToSpace SpaceToDepth")
+def blocks_by_transposing(node: Node, op: Builder) -> Tensor:
+    block, to_space = node.get("blocksize"), node.op_type == "DepthToSpace"
+    batch, depth, height, width = (node.x if to_space else node.y).shape
+    channels = depth // block**2
+    if node.get("mode") == "CRD":
+        deep, order = [batch, channels, block, block, height, width], [0, 1, 4, 2, 5, 3]
+    else:
+        deep, order = [batch, block, block, channels, height, width], [0, 3, 4, 1, 5, 2]
+    if not to_space:
+        deep, order = [deep[axis] for axis in order], np.argsort(order).tolist()
+    return reshape(op, transpose(op, reshape(op, node.x, deep), order), node.y.shape)

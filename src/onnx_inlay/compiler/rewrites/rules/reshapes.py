@@ -9,6 +9,7 @@ from onnx_inlay.compiler.rewrites.views import Node, Tensor
 @rule("Reshape Flatten")
 def reshape_as_squeeze(node: Node, op: Builder) -> Tensor:
     x, shape = node.x, node.y.shape
+    require(max(x.rank, len(shape)) <= op.context.target.highest_rank, "few axes")
     require(
         [n for n in x.shape if n != 1] == [n for n in shape if n != 1], "only axes of one to change"
     )

@@ -1,0 +1,35 @@
+import sys
+from pathlib import Path
+
+import click
+
+import onnx_inlay as inlay
+from onnx_inlay.cli import options
+from onnx_inlay.cli.output import progress, show_json
+
+
+@click.command()
+@click.argument("artifact", type=options.PATH)
+@click.option(
+    "--source", type=options.PATH, required=True, metavar="MODEL", help="What it was compiled from."
+)
+@options.feeds
+@options.reference
+@options.as_json
+@options.verbose
+def verify(
+    artifact: Path, source: Path, inputs: tuple[Path, ...], reference: Path | None, as_json: bool
+) -> None:
+    """Check an artifact against its source, on this machine's NPU or the emulator.
+
+    Example: inlay verify out/model.onnx --source model.onnx --inputs sample.npz
+    """
+    from onnx_inlay.report.text import verification
+
+    with progress() as report:
+        found = inlay.verify(artifact, source, inputs=inputs, reference=reference, progress=report)
+    if as_json:
+        show_json(found.to_dict())
+    else:
+        print(verification(found))
+    sys.exit(1 if found.status == "failed" else 0)

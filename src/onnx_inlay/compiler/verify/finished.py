@@ -1,0 +1,100 @@
+"""Check a finished artifact against its source, on this machine. Nothing is compiled."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import onnxruntime as ort
+
+from onnx_inlay.artifact.plan import Plan, Verification
+from onnx_inlay.compiler.execution.devices import Devices, Progress
+from onnx_inlay.compiler.job import Job
+from onnx_inlay.compiler.numerics.answers import Answers, UnverifiableError
+from onnx_inlay.compiler.numerics.noise_model import NoiseModel
+from onnx_inlay.compiler.numerics.reference import Reference
+from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer
+from onnx_inlay.compiler.recipe import Recipe
+from onnx_inlay.compiler.verify.conclusion import acceptable, conclude
+from onnx_inlay.compiler.verify.end_to_end import EndToEnd, shortfall
+from onnx_inlay.compiler.verify.quantisation import with_quantisation_loss
+from onnx_inlay.compiler.verify.verifier import run_artifact
+from onnx_inlay.errors import VerificationError
+from onnx_inlay.isolation import ChildError
+from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.sessions import ONLY_FATAL, Feed
+from onnx_inlay.targets.protocol import Target
+
+_TIMED_RUNS = 20
+
+
+def check_artifact(
+    path: Path, plan: Plan, job: Job, original: Job | None, devices: Devices, progress: Progress
+) -> Verification:
+    store, cpu, npu = devices
+    host = npu.host()
+    if host == "compile-only" and plan.npu_partitions:
+        raise VerificationError("this host can compile for the NPU, but not run. Use a device.")
+    progress("running the source on the CPU", 0, 1)
+    try:
+        answers = Answers(job, cpu)
+    except UnverifiableError as error:
+        raise VerificationError(f"{path} cannot be checked: {error}.") from None
+    prepared = _prepared(Preparer(job, store, cpu), Recipe(job.sizes))
+    graph = prepared.graph
+    progress("running the artifact", 0, 1)
+    try:
+        outputs = run_artifact(path, answers.feeds, devices, bool(plan.npu_partitions))
+    except ChildError as error:
+        return Verification(
+            "failed", f"it does not run: {plain_message(error)}", host, answers.label
+        )
+    fused = {name for fusion in plan.fusions if fusion.status == "built" for name in fusion.nodes}
+    inner = (
+        n for n in graph.live if fused.issuperset(prepared.user_nodes([n, *graph.successors(n)]))
+    )
+    noise_model = NoiseModel(
+        graph, npu.target.arithmetic, {v for n in inner for v in graph.writes[n]}
+    )
+    end = EndToEnd(answers, Reference(graph, answers.feeds, cpu), noise_model)
+    placed = {node.name for node in plan.nodes if "npu" in node.devices}
+    on_npu = [node for node in graph.live if not placed.isdisjoint(prepared.user_nodes([node]))]
+    verdicts = end.judge(outputs, on_npu, math.inf)  # how coarse the kernels are is unknown here
+    found = conclude(end, outputs, verdicts, host)
+    # Rounding excuses a ruined answer only if the compile found that nothing would cure it.
+    excused = plan.verification is not None and plan.verification.status == "inconclusive"
+    poor = {name: verdict for name, verdict in verdicts.items() if not acceptable(graph, verdict)}
+    if wrong := {name: verdict for name, verdict in poor.items() if verdict.outcome == "wrong"}:
+        found = replace(found, status="failed", reason=f"it gives {shortfall(wrong)}")
+    elif poor and not excused:
+        cure = "Rounding would do that. Compile it again with these inputs"
+        found = replace(found, status="failed", reason=f"it gives {shortfall(poor)}. {cure}")
+    if original:
+        found = with_quantisation_loss(found, job, original, answers, outputs, cpu)
+    if host == "npu" and plan.npu_partitions:
+        progress("timing", 0, 1)
+        sides = {"npu": (path, npu.target), "cpu": (Path(job.source.given), None)}
+        times = {name: cpu.call(_latency, *side, answers.feeds[0]) for name, side in sides.items()}
+        found = replace(found, latency_seconds=times)
+    return found
+
+
+def _prepared(preparer: Preparer, recipe: Recipe) -> Prepared:
+    result = preparer.prepare(recipe)
+    return _prepared(preparer, result) if isinstance(result, Recipe) else result
+
+
+def _latency(model: Path, target: Target | None, feed: Feed) -> float:
+    """The median of several runs, in a session as a user would make it."""
+    options = ort.SessionOptions()
+    options.log_severity_level = ONLY_FATAL
+    if target:
+        target.attach(options, {})
+    session, times = ort.InferenceSession(model, options, enable_fallback=False), []
+    taken: Mapping[str, object] = {v.name: feed[v.name] for v in session.get_inputs()}
+    for _ in range(_TIMED_RUNS):
+        start = time.perf_counter()
+        session.run(None, taken)
+        times.append(time.perf_counter() - start)
+    return sorted(times)[len(times) // 2]

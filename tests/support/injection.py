@@ -1,0 +1,182 @@
+"""Inject faults into random graphs through the Target protocol, and count those that are caught.
+
+The long run, on the real plugin: python -m tests.support.injection [FAULTS] [RIGHT_RUNS]
+"""
+
+import random
+import sys
+import tempfile
+from collections import Counter
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import onnx_inlay as inlay
+from tests.support import stock
+from tests.support.cpu_target import without_children
+from tests.support.nets import Net
+
+SHAPE = (16, 32)
+KINDS = ("channel", "border", "constant", "index", "zeros", "swap")
+STEPS = [
+    lambda net, x, y: net.dense(x, 32),
+    lambda net, x, y: net.Add(net.dense(x, 32), net.normal(32, scale=0.2)),
+    lambda net, x, y: net.Add(x, net.Mul(net.dense(y, 32), 0.03)),  # a small residual branch
+    lambda net, x, y: net.Mul(net.Tanh(x), y),
+    lambda net, x, y: net.Mul(net.Sigmoid(x), x),
+    lambda net, x, y: net.Max(x, y),
+    lambda net, x, y: net.Relu(x),
+    lambda net, x, y: net.Gelu(x),
+    lambda net, x, y: net.Mul(net.Softmax(x), 8.0),
+    lambda net, x, y: net.LayerNormalization(x, 1 + net.normal(32, scale=0.1)),
+    lambda net, x, y: net.Sub(x, net.ReduceMean(y, np.array([0]))),
+    lambda net, x, y: net.Reshape(net.Transpose(x), np.array(SHAPE)),
+    lambda net, x, y: net.Reshape(
+        net.Conv(
+            net.Reshape(x, np.array([1, 8, 8, 8])), net.normal(8, 8, 3, 3, scale=0.12), pads=[1] * 4
+        ),
+        np.array(SHAPE),
+    ),
+]
+ENDINGS = [
+    lambda net, x: x,
+    lambda net, x: net.Concat(net.Mul(net.Sigmoid(net.input(SHAPE, "boxes")), 640.0), x, axis=1),
+    lambda net, x: net.Add(x, net.input(name="bias", value=_mask(net))),
+    lambda net, x: net.Softmax(net.Add(x, net.input(name="bias", value=_mask(net)))),
+    lambda net, x: net.ArgMax(net.dense(x, 32), axis=1),
+]
+
+
+def _mask(net):
+    return np.float32(np.where(net.random.random(SHAPE) < 0.3, -1e4, 0))
+
+
+def random_net(seed):
+    """Returns the net, its output, and the values that a fault can be put in."""
+    rng, net = random.Random(seed), Net(seed)
+    values = [net.input(SHAPE), net.input(SHAPE, "y")]
+    for _ in range(rng.randint(3, 10)):
+        values.append(rng.choice(STEPS)(net, values[-1], rng.choice(values[:-1])))
+    return net, rng.choice(ENDINGS)(net, values[-1])
+
+
+class Fault:
+    """A `tamper` that spoils one value, in whatever model computes it."""
+
+    def __init__(self, name, example, kind, seed):
+        self.name, self.kind, self.injected = name, kind, False
+        rng, flat = np.random.default_rng(seed), np.arange(example.size).reshape(example.shape)
+        self._shape, self._order = example.shape, flat.copy()
+        self._factor = np.ones_like(example)
+        axis = max(range(example.ndim), key=lambda axis: example.shape[axis] + rng.random())
+        order, factor = (np.moveaxis(array, axis, 0) for array in (self._order, self._factor))
+        one, other = rng.choice(len(order), 2, replace=False)
+        if kind == "channel":
+            factor[one] = -1
+        elif kind == "border":
+            factor[-1] = 0
+        elif kind == "constant":
+            factor *= np.asarray(
+                rng.choice([0.5, 0.9, 1.1, 2]) if example.dtype.kind == "f" else 2, example.dtype
+            )
+        elif kind == "index":
+            order[:] = np.roll(order, 1, axis=0)
+        elif kind == "zeros":
+            factor[:] = 0
+        else:
+            order[[one, other]] = order[[other, one]]
+
+    def __call__(self, model):
+        graph = model.graph
+        for node in [node for node in graph.node if self.name in node.output]:
+            self.injected, node.output[0] = True, "fault/right"
+            constants = {"flat": np.array([-1]), "order": self._order, "factor": self._factor}
+            graph.initializer.extend(
+                numpy_helper.from_array(v, f"fault/{k}") for k, v in constants.items()
+            )
+            graph.node.extend(
+                [
+                    helper.make_node("Reshape", ["fault/right", "fault/flat"], ["fault/row"]),
+                    helper.make_node("Gather", ["fault/row", "fault/order"], ["fault/moved"]),
+                    helper.make_node("Mul", ["fault/moved", "fault/factor"], [self.name]),
+                ]
+            )
+
+
+class TamperedQnn(inlay.Qnn):
+    def __init__(self, tamper=None):
+        super().__init__("SM8750")
+        self.tamper = tamper
+
+    def build(self, piece, output):
+        model = onnx.load_from_string(piece.model)
+        if self.tamper:
+            self.tamper(model)
+        return super().build(piece._replace(model=model.SerializeToString()), output)
+
+
+def changes(expected, actual):
+    """A label differs, or a number by more than 1% and 0.01."""
+    return not np.allclose(actual, expected, rtol=0.01, atol=0.01)
+
+
+def try_a_fault(seed, folder, make_target):
+    """Was the fault caught? None where it changes no output, or no build held its value."""
+    net, output = random_net(seed)
+    rng, model = random.Random(-seed), net.model(output)
+    name = output if rng.random() < 0.3 else rng.choice(net.nodes).output[0]
+    (example,) = stock.on_cpu(net.model(name).SerializeToString(), net.feed, level=0)
+    fault = Fault(name, example, KINDS[seed % len(KINDS)], seed)
+    (expected,) = stock.on_cpu(model.SerializeToString(), net.feed, level=0)
+    fault(model)
+    if not changes(expected, stock.on_cpu(model.SerializeToString(), net.feed, level=0)[0]):
+        return None
+    fault.injected = False
+    target = make_target(tamper=fault)
+    try:
+        inlay.compile(
+            net.save(folder, output),
+            folder / "out.onnx",
+            target,
+            inputs=net.feed,
+            strict=True,
+            rewrite=False,
+            cache=False,
+            jobs=1,
+        )
+    except inlay.VerificationError:
+        return fault.injected or None
+    return False if fault.injected else None
+
+
+def repairs_on_a_right_run(seed, folder, make_target):
+    net, output = random_net(seed)
+    model, target = net.save(folder, output), make_target()
+    plan = inlay.compile(model, folder / "out.onnx", target, inputs=net.feed, cache=False, jobs=1)
+    return plan.repairs or ([] if plan.verification.status == "verified" else [plan.verification])
+
+
+def main(faults=500, right_runs=300):
+    tally = Counter()
+    with tempfile.TemporaryDirectory() as name, without_children():
+        seeds = count()
+        while tally["faults"] < faults:
+            seed = next(seeds)
+            if (caught := try_a_fault(seed, Path(name), TamperedQnn)) is not None:
+                tally.update(faults=1, caught=caught)
+            if caught is False:
+                print(f"missed: seed {seed}, {KINDS[seed % len(KINDS)]}", flush=True)
+        for seed in range(10_000, 10_000 + right_runs):
+            found = repairs_on_a_right_run(seed, Path(name), TamperedQnn)
+            tally.update(right_runs=1, false_alarms=bool(found))
+            if found:
+                print(f"false alarm: seed {seed}, {found[0]}", flush=True)
+    print(dict(tally))
+    return tally["caught"] < 0.99 * faults or tally["false_alarms"] > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
