@@ -87,7 +87,9 @@ def memory(folder):
         (here := folder / str(layers)).mkdir()
         models.write_large(model := here / "model.onnx", layers, blocker="Softsign", every=2)
         with (log := here / "progress").open("w") as errors:
-            process = started(*compiling(model, here, "--jobs", "1"), cache=here, errors=errors)
+            process = started(
+                *compiling(model, here, "--jobs", "1", "--no-rewrite"), cache=here, errors=errors
+            )
             piecewise, whole = peaks(process, log)
         by_pieces.append(piecewise)
         show(f"{64 * layers} MiB: peak private MiB, building and verifying pieces", piecewise / MIB)
@@ -101,9 +103,9 @@ def boundaries(folder):
     write_model(llm := folder / "smollm2.onnx", [feed_for("Once upon a")])
     cases = {"Kokoro": (models.kokoro(), models.kokoro_feed()), "SmolLM2": (llm, None)}
     for name, (model, feed) in cases.items():
-        ours = inlay.plan(model, inlay.Qnn("SM8750"), inputs=feed)
+        ours = inlay.plan(model, inlay.Qnn("SM8750"), inputs=feed, rewrite=False)
         with mock.patch.object(solver, "cheapest_stages", solver.earliest_stages):
-            earliest = inlay.plan(model, inlay.Qnn("SM8750"), inputs=feed)
+            earliest = inlay.plan(model, inlay.Qnn("SM8750"), inputs=feed, rewrite=False)
         show(f"{name}: NPU partitions", len(ours.npu_partitions))
         show(f"{name}: boundary KiB", boundary_bytes(ours) / 1024)
         at_most(

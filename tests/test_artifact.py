@@ -30,7 +30,7 @@ onnx_inlay.compile(sys.argv[1], sys.argv[2], target)
 def case(tmp_path):
     """The first MatMul is pinned, so there are both contexts and CPU weights."""
     model, feed = split_model(tmp_path, partitions=3)
-    inlay.compile(model, artifact_of(model), CHIP, cpu="matmul0", verify=False)
+    inlay.compile(model, artifact_of(model), CHIP, cpu=["matmul0", "Softsign"], verify=False)
     return model, artifact_of(model), feed
 
 
@@ -88,7 +88,7 @@ def test_the_stored_plan_is_the_one_returned(tmp_path):
 
 def test_a_new_compile_removes_old_side_files_unless_a_copy_needs_them(case):
     model, artifact, feed = case
-    inlay.compile(model, artifact, CHIP, cpu="MatMul")
+    inlay.compile(model, artifact, CHIP, cpu="*")
     assert sorted(path.suffix for path in artifact.parent.iterdir()) == [".onnx", ".weights"]
     (kept := artifact.with_name("kept.onnx")).write_bytes(artifact.read_bytes())
     inlay.compile(model, artifact, CHIP)

@@ -10,7 +10,7 @@ from onnx_inlay.feeds.seeded import candidate_feeds
 from onnx_inlay.formats.source import Source
 from onnx_inlay.runtime.conversion import convert
 from tests.support import stock
-from tests.support.compiling import compiled, cpu_ops, fusions
+from tests.support.compiling import CHIP, compiled, cpu_ops, fusions
 from tests.support.outside import corpus
 
 GELU = {"Div", "Erf", "Add", "Mul"}
@@ -31,11 +31,38 @@ ALLOWED = {
 @pytest.mark.parametrize("model", corpus("qnn/*.onnx"))
 def test_a_model_that_the_stock_plugin_fails_on_compiles_right(tmp_path, model):
     feed, is_llm = dict(np.load(model.with_suffix(".npz"))), model.stem == "smollm2_two_layers"
-    plan = compiled(model, feed, artifact=tmp_path / "out.onnx", least_snr=45 if is_llm else 35)
+    least_snr = 45 if is_llm else 35
+    plan = compiled(model, feed, artifact=tmp_path / "out.onnx", least_snr=least_snr, rewrite=False)
     partitions, on_cpu = ALLOWED.get(model.stem, (2, {"Sinh"}))
     assert 1 <= len(plan.npu_partitions) <= partitions
     assert cpu_ops(plan) <= on_cpu
     assert not is_llm or fusions(plan, "built").total() == 14
+
+
+@pytest.mark.plugin
+@pytest.mark.parametrize("model", corpus("rewrite/*.onnx"))
+def test_a_pattern_that_a_rule_covers_is_whole_and_right_on_another_feed(tmp_path, model):
+    unseen, inputs = dict(np.load(model.with_suffix(".unseen.npz"))), model.with_suffix(".npz")
+    plan = compiled(model, unseen, artifact=tmp_path / "out.onnx", inputs=inputs, least_snr=30)
+    assert [part.device for part in plan.partitions] == ["npu"]
+
+
+@pytest.mark.plugin
+@pytest.mark.parametrize("model", corpus("verify/*.onnx"))
+def test_a_model_that_misleads_a_check_is_right_on_another_feed(tmp_path, model):
+    unseen = dict(np.load(model.with_suffix(".unseen.npz")))
+    inputs = None if model.stem == "rotary_step" else model.with_suffix(".npz")
+    plan = inlay.compile(model, artifact := tmp_path / "out.onnx", CHIP, inputs=inputs)
+    assert (bool(plan.npu_partitions), plan.verification.status) == (True, "verified")
+    if model.stem == "detector":
+        assert not plan.repairs
+        return
+    parts = {"scores_beside_boxes": (slice(None), 4), "values_beside_mask": unseen.get("bias") == 0}
+    results = zip(stock.on_cpu(model, unseen), stock.with_plugin(artifact, unseen), strict=True)
+    for expected, actual in results:
+        for part in (..., parts.get(model.stem, ...)):
+            least = 35 if expected.dtype.kind == "f" else 300
+            assert stock.snr([expected[part]], [actual[part]]) >= least
 
 
 def stock_result(model, reference):

@@ -15,7 +15,7 @@ from tests.support import stock
 from tests.support.compiling import command
 from tests.support.nets import Net, branching_model, dense_model, split_model
 
-COMMANDS = ["demo", "compile", "explain", "run", "bench", "convert", "doctor", "cache"]
+COMMANDS = ["demo", "compile", "explain", "run", "bench", "convert", "doctor", "cache", "verify"]
 plugin = pytest.mark.plugin
 
 
@@ -56,7 +56,15 @@ def test_compile_run_and_explain_in_a_folder_with_an_awkward_name(tmp_path):
 
 @plugin
 def test_an_artifact_is_explained_without_the_plugin(tmp_path):
-    command("compile", split_model(tmp_path)[0], "-o", out := tmp_path / "out.onnx", "--soc", "69")
+    command(
+        "compile",
+        split_model(tmp_path)[0],
+        "-o",
+        out := tmp_path / "out.onnx",
+        "--soc",
+        "69",
+        "--no-rewrite",
+    )
     script = (
         "import sys; sys.modules['onnxruntime_qnn'] = None; from onnx_inlay.cli import main; main()"
     )
@@ -70,7 +78,7 @@ def test_the_report_gives_the_flag_that_drops_slight_partitions(tmp_path):
     net = Net()
     large = net.dense(net.input((1, 2048)), 2048)
     model = net.save(tmp_path, net.Tanh(net.blocker(large)))
-    explain = "explain", model, "--soc", "69"
+    explain = "explain", model, "--soc", "69", "--no-rewrite"
     assert "--max-partitions 1 would drop 1 partition" in command(*explain).stdout
     shown = command(*explain, "--max-partitions", "1").stdout
     assert "in 1 partition." in shown
@@ -81,9 +89,8 @@ def test_the_report_gives_the_flag_that_drops_slight_partitions(tmp_path):
 def test_a_model_with_nothing_for_the_npu_says_so_and_still_runs(tmp_path):
     net = Net()
     model, out = net.save(tmp_path, net.Sinh(net.input())), tmp_path / "out.onnx"
-    assert (
-        "Nothing can run on the NPU" in command("compile", model, "-o", out, "--soc", "69").stdout
-    )
+    shown = command("compile", model, "-o", out, "--soc", "69", "--no-rewrite").stdout
+    assert "Nothing can run on the NPU" in shown
     assert_equal(stock.on_cpu(out, net.feed), stock.on_cpu(model, net.feed))
 
 
@@ -94,7 +101,9 @@ def test_five_thousand_nodes_fit_one_screen(tmp_path):
     for index in range(1000):
         x = net.Mul(net.Relu(net.Add(net.Tanh(x), net.normal(64))), net.normal(64))
         x = getattr(net, ["Sinh", "Cosh", "Asin", "Acos", "Softsign", "Erf"][index % 6])(x)
-    lines = command("explain", net.save(tmp_path, x), "--soc", "69").stdout.splitlines()
+    lines = command(
+        "explain", net.save(tmp_path, x), "--soc", "69", "--no-rewrite"
+    ).stdout.splitlines()
     assert "of 5,000 nodes" in lines[1]
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 100
@@ -107,7 +116,9 @@ def test_a_nodes_story_and_annotation_keep_its_name_as_text(tmp_path):
         net.save(tmp_path, net.Sinh(net.dense(net.input()), name=name)),
         tmp_path / "n.onnx",
     )
-    story = command("explain", model, "--soc", "69", "--node", "*red*", "--annotate", noted).stdout
+    story = command(
+        "explain", model, "--soc", "69", "--cpu", "Sinh", "--node", "*red*", "--annotate", noted
+    ).stdout
     assert story.startswith("\\x1b[31m[bold]red\\n (Sinh)")
     assert "Sinh(float[4, 64]) -> float[4, 64]" in " ".join(story.split())
     assert "\x1b" not in command("explain", model, "--soc", "69").stdout
@@ -181,5 +192,6 @@ def test_doctor_passes_and_says_what_runs_the_models():
 def test_the_demo_shows_stock_failing_and_ours_running(tmp_path):
     shown = command("demo", cwd=tmp_path).stdout
     assert "The stock plugin: fails" in shown
-    assert float(re.search(r"runs, with (\S+) dB", shown)[1]) > 35
+    assert [float(db) > 35 for db in re.findall(r"runs, with (\S+) dB", shown)] == [True, True]
+    assert re.search("in 2 partitions.*4 built.*in 1 partition.*Rewrites", shown, re.DOTALL)
     assert not any(tmp_path.iterdir())

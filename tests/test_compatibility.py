@@ -18,6 +18,7 @@ from tests.support.compiling import command
 from tests.support.nets import dense_model
 
 PLANNING = "dims=None, shapes=None, inputs=None, cpu=(), max_partitions=None, keep_idle=False"
+PLANNING += ", rewrite=True, const=None"
 SIGNATURES = {
     "InferenceSession": "(path_or_bytes, sess_options=None, providers=None, provider_options=None, "
     "*, cache=True, prepack=True, base_dir=None, **kwargs)",
@@ -25,13 +26,16 @@ SIGNATURES = {
     "partition": "(supported, tensors, groups=())",
     "plan": f"(model, target, *, {PLANNING}, timeout=600, cache=True, progress=None)",
     "compile": f"(model, output, target, *, {PLANNING}, verify=True, min_snr=None, strict=False, "
-    "save_failures=None, timeout=600, jobs=None, cache=True, progress=None)",
+    "save_failures=None, reference=None, timeout=600, jobs=None, cache=True, progress=None)",
+    "verify": "(artifact, source, *, inputs=None, reference=None, timeout=600, cache=True, "
+    "progress=None)",
 }
 RESULTS = {
     "Partitioning": "partitions demoted",
     "MemoryReport": "mapped_bytes borrowed_bytes copied_bytes copies private_bytes "
     "cache cache_reason",
-    "Plan": "format model target dims partitions nodes fusions blockers repairs verification notes",
+    "Plan": "format model target dims partitions nodes fusions blockers repairs verification notes "
+    "rewrites constants npu_share",
 }
 ERRORS = {
     "InlayError": [Exception],
@@ -45,8 +49,10 @@ ERRORS = {
     "VerificationError": [inlay.CompileError],
 }
 PLANNING_FLAGS = "soc dim shape inputs cpu max-partitions keep-idle timeout json verbose"
+PLANNING_FLAGS += " no-rewrite const"
 FLAGS = {
-    "compile": f"output {PLANNING_FLAGS} no-verify min-snr strict save-failures jobs",
+    "compile": f"output {PLANNING_FLAGS} no-verify min-snr strict save-failures jobs reference",
+    "verify": "source inputs reference json verbose",
     "explain": f"{PLANNING_FLAGS} node html annotate",
     "run": "inputs output",
     "bench": "inputs workers json",
@@ -54,6 +60,18 @@ FLAGS = {
     "doctor": "soc",
 }
 PLAN_FORMAT_1 = Path(__file__).with_name("plan_format_1.json").read_text()
+
+
+def assert_holds(new, old):
+    """Every old key is there with its value, at any depth. Keys may have been added."""
+    if isinstance(old, dict):
+        for key in old:
+            assert_holds(new[key], old[key])
+    elif isinstance(old, list):
+        for pair in zip(new, old, strict=True):
+            assert_holds(*pair)
+    else:
+        assert new == old
 
 
 def test_the_public_names():
@@ -79,7 +97,8 @@ def test_a_commands_flags(name):
 
 def test_a_plan_in_format_1_opens_whole_with_the_same_keys():
     plan = inlay.Plan.from_json(PLAN_FORMAT_1)
-    assert plan.to_dict() == json.loads(PLAN_FORMAT_1)
+    assert_holds(plan.to_dict(), json.loads(PLAN_FORMAT_1))
+    assert (plan.rewrites, plan.nodes[0].devices, 0 < plan.npu_share < 1) == ([], ["npu"], True)
     assert all([plan.fusions, plan.blockers, plan.repairs, plan.verification])
     assert "in 2 partitions" in text.overview(plan)
 
@@ -118,4 +137,4 @@ def test_an_artifact_in_format_1_opens(tmp_path):
     onnx.helper.set_model_props(proto, metadata)
     model.write_bytes(proto.SerializeToString())
     assert_equal(inlay.InferenceSession(model).run(None, feed), stock.on_cpu(model, feed))
-    assert json.loads(command("explain", model, "--json").stdout) == json.loads(PLAN_FORMAT_1)
+    assert_holds(json.loads(command("explain", model, "--json").stdout), json.loads(PLAN_FORMAT_1))

@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
@@ -41,9 +40,9 @@ def test_stock_python_still_cannot_borrow_bytes(tmp_path):
     model, feed = dense_model(tmp_path, layers=10, width=1024)
     try:
         outputs = call_in_child(run_from_borrowed_bytes, stock.as_ort(model), feed)
-    except ChildError:
-        outputs = None
-    assert not np.array_equal(outputs, stock.on_cpu(model, feed))
+    except ChildError as error:
+        outputs = str(error)
+    assert outputs == "crashed (Segmentation fault)"
 
 
 def surveyed(net, output, folder):

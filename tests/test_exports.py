@@ -7,7 +7,14 @@ from onnx import TensorProto, helper
 
 import onnx_inlay as inlay
 from tests.support import stock
-from tests.support.compiling import CHIP, artifact_of, compiled, cpu_ops
+from tests.support.compiling import (
+    CHIP,
+    artifact_of,
+    compiled,
+    compiled_as_written,
+    cpu_ops,
+    planned_as_written,
+)
 from tests.support.nets import Net, branching_model, dense_model
 
 pytestmark = pytest.mark.plugin
@@ -33,6 +40,8 @@ def test_a_local_function_is_placed_under_its_own_name(tmp_path):
     assert [(node.name, node.device) for node in plan.nodes] == [
         ("matmul0", "npu"),
         ("gate", "npu"),
+        ("gate/Tanh_0", "npu"),
+        ("gate/Mul_1", "npu"),
     ]
 
 
@@ -40,6 +49,13 @@ def test_hard_swish_as_one_op_reaches_the_plugin_as_one_op(tmp_path):
     net = Net()
     plan = compiled(net.save(tmp_path, net.HardSwish(net.dense(net.input()))), net.feed)
     assert (cpu_ops(plan), plan.repairs) == (set(), [])
+
+
+@pytest.mark.parametrize("options", [{"rewrite": False}, {"cpu": "Mish"}])
+def test_an_op_with_no_cpu_kernel_stays_on_the_cpu_at_load(tmp_path, options):
+    net = Net()
+    model = net.save(tmp_path, net.dense(net.Mish(net.dense(net.Mish(net.input())))))
+    assert cpu_ops(compiled(model, net.feed, **options)) == {"Mish"}
 
 
 def test_shapes_are_known_beyond_a_contrib_op(tmp_path):
@@ -54,7 +70,7 @@ def test_shapes_are_known_beyond_a_contrib_op(tmp_path):
 def test_unnamed_and_repeated_names_are_told_apart(tmp_path):
     net = Net()
     x = net.Sinh(net.Tanh(net.Relu(net.input(), name=""), name="same"), name="same")
-    plan = inlay.plan(net.save(tmp_path, x), CHIP)
+    plan = planned_as_written(net.save(tmp_path, x), CHIP)
     assert [(n.name, n.device) for n in plan.nodes] == [
         ("Relu_0", "npu"),
         ("same", "npu"),
@@ -67,7 +83,7 @@ def test_every_node_is_listed_once_when_optimisation_merges_and_folds(tmp_path):
     x = net.Identity(net.input((1, 4, 64)))
     x = net.Reshape(net.Add(net.dense(x), net.normal(64)), net.Shape(x))
     net.Cos(x)  # nothing reads it
-    plan = inlay.plan(net.save(tmp_path, net.Sinh(x)), CHIP)
+    plan = planned_as_written(net.save(tmp_path, net.Sinh(x)), CHIP)
     names = [node.name for node in net.nodes]
     assert [node.name for node in plan.nodes] == names
     assert sorted(name for part in plan.partitions for name in part.nodes) == sorted(names)
@@ -126,7 +142,7 @@ def test_an_fp16_model_gains_no_casts(tmp_path):
 def test_convolutions_on_both_sides_of_a_blocker(tmp_path):
     net = Net()
     x = net.MaxPool(net.Relu(net.conv(net.input((1, 3, 16, 16)), 3, 8)), kernel_shape=[2, 2])
-    plan = compiled(
+    plan = compiled_as_written(
         net.save(tmp_path, net.GlobalAveragePool(net.conv(net.blocker(x), 8, 4))), net.feed
     )
     assert (len(plan.npu_partitions), cpu_ops(plan)) == (2, {"Softsign"})
@@ -135,7 +151,9 @@ def test_convolutions_on_both_sides_of_a_blocker(tmp_path):
 def test_a_data_dependent_shape_goes_to_the_cpu_and_names_its_source(tmp_path):
     net = Net()
     found = net.NonZero(net.Relu(net.dense(net.input())), name="finder")
-    plan = inlay.plan(net.save(tmp_path, net.Sqrt(net.Cast(found, to=TensorProto.FLOAT))), CHIP)
+    plan = planned_as_written(
+        net.save(tmp_path, net.Sqrt(net.Cast(found, to=TensorProto.FLOAT))), CHIP
+    )
     assert cpu_ops(plan) == {"NonZero", "Cast", "Sqrt"}
     assert "depends on the data, from NonZero 'finder'" in plan.nodes[-1].reason
     assert plan.nodes[-1].macs > 100  # observed, not counted as one
@@ -186,9 +204,9 @@ def free(folder, declared):
 def test_a_free_dimension_is_named_with_the_flag_that_fixes_it(tmp_path, declared, flag, cure):
     model, feed = free(tmp_path, declared)
     with pytest.raises(inlay.InputError, match=flag):
-        inlay.plan(model, CHIP)
+        planned_as_written(model, CHIP)
     assert not cpu_ops(compiled(model, feed, **cure))
-    assert not cpu_ops(inlay.plan(model, CHIP, inputs=feed))
+    assert not cpu_ops(planned_as_written(model, CHIP, inputs=feed))
 
 
 def test_a_dimension_kept_dynamic_works_at_any_size(tmp_path):
@@ -208,4 +226,4 @@ def test_a_dimension_kept_dynamic_works_at_any_size(tmp_path):
 )
 def test_a_choice_that_does_not_fit_the_model_is_refused(tmp_path, options, message):
     with pytest.raises(inlay.InputError, match=message):
-        inlay.plan(free(tmp_path, ("batch", 64))[0], CHIP, **options)
+        planned_as_written(free(tmp_path, ("batch", 64))[0], CHIP, **options)

@@ -41,7 +41,15 @@ def names(tab):
 def test_search_click_to_filter_and_a_hostile_name(tmp_path, tab):
     net = Net()
     x = net.dense(net.Sinh(net.Tanh(net.dense(net.input())), name=HOSTILE))
-    command("explain", net.save(tmp_path, x), "--soc", "69", "--html", page := tmp_path / "r.html")
+    command(
+        "explain",
+        net.save(tmp_path, x),
+        "--soc",
+        "69",
+        "--no-rewrite",
+        "--html",
+        page := tmp_path / "r.html",
+    )
     tab.goto(page.as_uri())
     assert names(tab) == ["matmul0", "tanh1", HOSTILE, "matmul3"]
     assert tab.title() == "model.onnx on SM8750"

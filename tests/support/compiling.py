@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections import Counter
+from functools import partial
 
 import onnx
 
@@ -27,6 +28,11 @@ def compiled(model, feed, target=CHIP, least_snr=35, artifact=None, **options):
     assert sum(node.op_type == "EPContext" for node in nodes) == len(plan.npu_partitions)
     assert all(node.reason for node in plan.nodes if node.device == "cpu")
     return plan
+
+
+# For tests that need a real op on the CPU, which a rule would otherwise take away.
+compiled_as_written = partial(compiled, rewrite=False)
+planned_as_written = partial(inlay.plan, rewrite=False)
 
 
 def cpu_ops(plan):

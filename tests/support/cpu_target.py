@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from onnx_inlay import InlayError
+import onnx_inlay as inlay
 from onnx_inlay.compiler.execution import cpu, npu
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.targets.protocol import Arithmetic, Group
@@ -103,6 +103,15 @@ class CpuTarget:
         return [dict(zip(gives, result, strict=True)) for result in results]
 
 
+def compiled(model, feed, target, least_snr=35, **options):
+    """The plan, once the artifact has matched the source on this feed."""
+    artifact = model.parent / "out" / model.name
+    plan = inlay.compile(model, artifact, target, **options)
+    (outputs,) = CpuTarget().run(artifact, [feed])
+    assert stock.snr(stock.on_cpu(model, feed, level=0), outputs.values()) >= least_snr
+    return plan
+
+
 def _rounded(model):
     """Every float32 that a node reads or writes at run time saturates and rounds to fp16."""
     graph = model.graph
@@ -157,7 +166,7 @@ class InProcess:
     def call(self, function, *arguments):
         try:
             return function(*arguments)
-        except InlayError:
+        except inlay.InlayError:
             raise
         except Exception as error:
             raise ChildError("error", " ".join(str(error).split())) from None

@@ -5,6 +5,7 @@ import time
 
 import onnx_inlay as inlay
 from onnx_inlay.formats import schema
+from onnx_inlay.targets.protocol import Group
 
 
 class Faulty(inlay.Qnn):
@@ -40,3 +41,16 @@ class Faulty(inlay.Qnn):
 class CannotRun(inlay.Qnn):
     def run(self, model, feeds):
         raise RuntimeError("no device")
+
+
+class Boastful(inlay.Qnn):
+    def survey(self, piece):
+        groups = super().survey(piece)
+        return [Group(tuple(node for group in groups for node in group.nodes), "Imagined")]
+
+
+class WrongWhenWhole(inlay.Qnn):
+    def run(self, model, feeds):
+        outputs = super().run(model, feeds)
+        is_artifact = model.name == "model.onnx"
+        return [{k: -v for k, v in out.items()} for out in outputs] if is_artifact else outputs

@@ -30,10 +30,11 @@ def cut_cleanly(folder: Path, target: Target) -> Iterator[str]:
     (expected,) = run_feeds(ort.InferenceSession(source), [feed])
     yield f"   The stock plugin: {_try(target, source, feed, expected)}"
     artifact = folder / "compiled" / source.name
-    plan = compile_model(source, artifact, target, inputs=feed, cache=folder)
-    yield "   inlay compile:"
-    yield from (f"     {line}" for line in text.overview(plan, short=True).splitlines() if line)
-    yield f"   The artifact, on stock ONNX Runtime: {_try(target, artifact, feed, expected)}"
+    for flags, rewrite in ((" --no-rewrite", False), ("", True)):
+        plan = compile_model(source, artifact, target, inputs=feed, rewrite=rewrite, cache=folder)
+        yield f"   inlay compile{flags}:"
+        yield from (f"     {line}" for line in text.overview(plan, short=True).splitlines() if line)
+        yield f"   The artifact, on stock ONNX Runtime: {_try(target, artifact, feed, expected)}"
 
 
 def load_in_place(folder: Path) -> Iterator[str]:

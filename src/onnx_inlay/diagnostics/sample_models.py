@@ -59,7 +59,7 @@ class _Builder:
 
 
 def write_attention(path: Path) -> Feed:
-    """Four LPBQ projections around attention, which only the CPU runs."""
+    """Four LPBQ projections around attention, which the plugin refuses as it is written."""
     model = _Builder()
     x = model.quantised("x")
     projections = [model.lpbq_matmul(x) for _ in "qkv"]

@@ -1,11 +1,12 @@
 """Estimate a node's work in multiply-accumulates. It says nothing about any device's speed."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from onnx_inlay.compiler.ir import ops
-from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.ir.graph import Graph, Value
 from onnx_inlay.formats import schema
+from onnx_inlay.formats.schema import NodeProto
 
 
 def total_macs(graph: Graph, nodes: Iterable[int]) -> int:
@@ -20,8 +21,7 @@ def contracts(graph: Graph, node: int) -> bool:
 
 def macs(graph: Graph, index: int) -> int:
     node = graph.nodes[index]
-    op_type = node.op_type
-    if op_type in ops.MOVES_DATA or index in graph.constant_nodes:
+    if node.op_type in ops.MOVES_DATA or index in graph.constant_nodes:
         return 0
     if bodies := list(schema.subgraphs(node)):  # at the least, one body uses each weight once
         captured = sum(graph.values[n].elements for n in graph.reads[index] if n not in node.input)
@@ -30,20 +30,50 @@ def macs(graph: Graph, index: int) -> int:
     inputs = [graph.values[name] for name in node.input if name]
     outputs = [graph.values[name] for name in graph.writes[index]]
     touched = max((value.elements for value in (*inputs[:1], *outputs)), default=1)
-    if len(inputs) < 2 or not inputs[0].dims or not outputs:
+    if not (inputs and inputs[0].dims and outputs):
         return touched
-    first, result = inputs[0], outputs[0].elements
+    return _products(node, inputs, outputs) or touched
+
+
+def _products(node: NodeProto, inputs: Sequence[Value], outputs: Sequence[Value]) -> int:
+    """Zero for an op that sums none."""
+    op_type, first, result = node.op_type, inputs[0], outputs[0]
+    if op_type == "Einsum":
+        return _einsum(node.attribute[0].s.decode(errors="replace"), inputs)
+    if op_type in ("DFT", "STFT"):  # as a fast transform
+        return result.elements * max(first.dims + result.dims).bit_length()
+    if len(inputs) < 2:
+        return 0
     weights = inputs[3] if op_type.startswith("QLinear") and len(inputs) > 3 else inputs[1]
     if "MatMul" in op_type:
-        return result * first.dims[-1]
+        return result.elements * first.dims[-1]
     if op_type.endswith("Gemm"):  # whichever way the first operand is transposed
-        return first.elements * (outputs[0].dims or [1])[-1]
+        return first.elements * (result.dims or [1])[-1]
     if "ConvTranspose" in op_type:
         return first.elements * math.prod(weights.dims[1:])
     if "Conv" in op_type:
-        return result * math.prod(weights.dims[1:])
+        return result.elements * math.prod(weights.dims[1:])
     if op_type in ("LSTM", "GRU", "RNN"):
         return math.prod(first.dims[:2]) * sum(value.elements for value in inputs[1:3])
     if "Attention" in op_type:  # scores and their weighted sum, over at least the new tokens
-        return 2 * result * max(value.dims[-2] if len(value.dims) > 1 else 1 for value in outputs)
-    return touched
+        lengths = (value.dims[-2] for value in (*outputs, *inputs[1:3]) if len(value.dims) > 2)
+        return 2 * result.elements * max(lengths, default=1)
+    return 0
+
+
+def _einsum(equation: str, inputs: Sequence[Value]) -> int:
+    """Operands are taken from left to right, and an axis goes once nothing later needs it."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = []
+    for letters, value in zip(left.split(","), inputs, strict=False):
+        before, _, after = letters.partition("...")
+        unnamed = [str(axis) for axis in range(len(before + after) - len(value.dims), 0)]
+        terms.append(dict(zip([*before, *unnamed, *after], value.dims, strict=False)))
+    kept = right if arrow else [letter for letter in left if left.count(letter) == 1]
+    total, held = 0, terms[0]
+    for position, term in enumerate(terms[1:], 2):
+        both = {axis: max(held.get(axis, 1), term.get(axis, 1)) for axis in (*held, *term)}
+        total += math.prod(both.values())
+        needed = {*kept, *(axis for later in terms[position:] for axis in later)}
+        held = {axis: size for axis, size in both.items() if axis in needed or not axis.isalpha()}
+    return total

@@ -104,7 +104,7 @@ class Comparer:
                 + noise.get(witness, 0)
                 for witness in ties.deciding_values(self._graph, decider)
             }
-            pair = expected, actual
+            pair = expected, _snapped(actual)
             return metrics.labels(ties.acceptable(self._graph, decider, pair, cpu, doubt))
         in_place = self._in_place(name, expected, actual)
         axis = self._selected_axis(name, expected)
@@ -129,7 +129,7 @@ class Comparer:
             # Either side of a tie is a fair way to round.
             floor = max(float(metrics.rms(signal)) / 2, 2.0)
             return metrics.errors(signal, np.maximum(steps - 1, 0), floor, 1)
-        return metrics.labels(expected == actual)
+        return metrics.labels(expected == _snapped(actual))
 
     def _holds_counts(self, name: str, values: Any) -> bool:
         """Whole numbers too large for the target's floats, such as ids or a counter."""
@@ -166,6 +166,14 @@ class Comparer:
         if has_one and (zero := scalar(self._graph.initializers.get(node.input[2]))) is not None:
             return float(zero)
         return float(values.mean()) if values.size and values.dtype.kind == "u" else 0.0
+
+
+def _snapped(labels: Any) -> Any:
+    """A target may be a bit off when it widens a whole number to float32."""
+    if labels.dtype.kind != "f":
+        return labels
+    nearest = np.round(labels)
+    return np.where(np.isclose(labels, nearest, rtol=1e-6, atol=1e-6), nearest, labels)
 
 
 def whole_model(graph: Graph, arithmetic: Arithmetic) -> Comparer:

@@ -17,19 +17,20 @@ _BUDGET = 256 << 20
 
 
 class Reference:
-    def __init__(self, graph: Graph, feeds: Sequence[Feed], cpu: Cpu) -> None:
+    def __init__(
+        self, graph: Graph, feeds: Sequence[Feed], cpu: Cpu, *, eager: bool = True
+    ) -> None:
+        """`eager` fetches every value at the first call, if they fit."""
         self.graph, self.feeds, self._cpu = graph, feeds, cpu
         self._known = [dict(feed) for feed in feeds]
         self._learning = threading.Lock()
         written = (name for node in graph.live for name in graph.writes[node])
-        self._all = [name for name in written if graph.values[name].is_array]
+        self._all = [name for name in written if eager and graph.values[name].is_array]
 
     def values(self, names: Collection[str]) -> list[Feed]:
         with self._learning:
             missing = {name for name in names for known in self._known if name not in known}
-            if (
-                missing and self._bytes(self._all) <= _BUDGET
-            ):  # one run then serves every later call
+            if missing and self._all and self._bytes(self._all) <= _BUDGET:
                 missing.update(name for name in self._all if name not in self._known[0])
             elif missing and self._bytes(self._known[0]) > _BUDGET:
                 self._known = [dict(feed) for feed in self.feeds]

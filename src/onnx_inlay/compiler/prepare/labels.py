@@ -1,7 +1,8 @@
 """Label the user's nodes, so that they can be found again after ONNX Runtime has optimised them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from onnx_inlay.compiler.ir.functions import expand
 from onnx_inlay.compiler.ir.order import keep_nodes
@@ -13,6 +14,7 @@ from onnx_inlay.formats.names import unique_names
 from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
 
 _LABEL = re.compile(r"inlay_source_(\d+)_")
+_OUT_OF_A_BRANCH = re.compile(r"^(_if_(then|else)_branch_)+")
 
 
 def label(model: ModelProto) -> list[SourceNode]:
@@ -61,3 +63,49 @@ def restore_in_bodies(graph: GraphProto, source: Sequence[SourceNode]) -> None:
         for node in body.node:
             if (index := labelled(node.name)) is not None:
                 node.name = source[index].name
+
+
+class _Writer(NamedTuple):
+    node: NodeProto
+    branch: tuple[str, str]
+    """The If's label, and "then_branch" or "else_branch"."""
+
+
+def out_of_branches(before: GraphProto, after: Sequence[NodeProto]) -> dict[int, int]:
+    """The source node behind each position of `after` that came out of a folded If.
+
+    ONNX Runtime renames such nodes, but only adds a prefix to their values' names.
+    """
+    writers: dict[str, list[_Writer]] = {}
+    for value, writer in _writers_in_branches(before):
+        writers.setdefault(value, []).append(writer)
+    values = (_OUT_OF_A_BRANCH.sub("", node.output[0]) for node in after)
+    options = {position: writers[v] for position, v in enumerate(values) if v in writers}
+    # Two branches may use one name, so those that only one uses show which was taken.
+    taken = {found[0].branch for found in options.values() if len(found) == 1}
+    origins = {}
+    for position, found in options.items():
+        node = after[position]
+        best = max(
+            found, key=lambda writer: (writer.branch in taken, writer.branch[1] in node.name)
+        )
+        if node.op_type != "If" and (index := labelled(best.node.name)) is not None:
+            origins[position] = index
+    return origins
+
+
+def _writers_in_branches(graph: GraphProto) -> Iterator[tuple[str, _Writer]]:
+    """A branch's result also goes by the name of the If's output."""
+    for node in (node for node in graph.node if node.op_type == "If"):
+        for branch in node.attribute:
+            aliases = dict(
+                zip((value.name for value in branch.g.output), node.output, strict=False)
+            )
+            plain = (inner for inner in branch.g.node if inner.op_type != "If")
+            own = [
+                (v, _Writer(inner, (node.name, branch.name)))
+                for inner in plain
+                for v in inner.output
+            ]
+            for value, writer in (*own, *_writers_in_branches(branch.g)):
+                yield aliases.get(value, value), writer

@@ -1,7 +1,7 @@
 """Inputs that the model admits and the feeds may not reach, for the groups that they concern."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,15 +12,15 @@ from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.costs import contracts, total_macs
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.patterns import by_kind
-from onnx_inlay.compiler.ir.pieces import Piece
+from onnx_inlay.compiler.ir.pieces import Piece, giving
 from onnx_inlay.compiler.numerics import ties
 from onnx_inlay.compiler.numerics.reference import Reference
 from onnx_inlay.compiler.verify.trials import Inputs, Parts
+from onnx_inlay.formats import schema
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.targets.protocol import Arithmetic
 
-_KEEPS_A_SIGN = ops.REARRANGES | {"Add", "Cast", "Concat", "Max", "Min", "Mul", "Sub", "Where"}
 _FAR = (3001, 30011)
 _LOUDER = 4
 
@@ -34,43 +34,52 @@ class Edge(NamedTuple):
 
 def edges(reference: Reference, groups: Parts, arithmetic: Arithmetic, cpu: Cpu) -> list[Edge]:
     found = (
-        *_indices(reference, groups),
+        *_indices(reference, groups, cpu),
         *_large_integers(reference, groups, arithmetic, cpu),
         *_larger_activations(reference, groups),
     )
     return [edge for edge in found if edge.groups]
 
 
-def _indices(reference: Reference, groups: Parts) -> Iterator[Edge]:
-    graph = reference.graph
-    free = {value.name for value in graph.model.graph.input}
-    indexing = set()
-    for node in graph.live:
-        op_type, inputs = graph.nodes[node].op_type, graph.nodes[node].input
-        if op_type in ops.INDEXES and inputs[1] in free:
-            indexing.add(node)
-        if op_type in _KEEPS_A_SIGN and not free.isdisjoint(_as_numbers(graph, node)):
-            free.update(graph.writes[node])
-
-    def feeds_for(piece: Piece) -> list[Feed]:
-        """The same pattern of indices, so that none repeats: once up to the last, once negative."""
-        feed = reference.feeds_for(piece)[0]
-        last, negative = dict(feed), dict(feed)
-        aliases = {name: alias for alias, name in piece.inputs.items()}
-        readers = [
-            (_extent(graph, n), graph.nodes[n].input[1]) for n in piece.nodes if n in indexing
+def _indices(reference: Reference, groups: Parts, cpu: Cpu) -> Iterator[Edge]:
+    """An input's pattern is kept, so that no index repeats. It is shifted to either end."""
+    graph, feed = reference.graph, reference.feeds[0]
+    for name in (name for name, value in feed.items() if _is_integer(value) and value.size):
+        reached, indexing = _as_indices(graph, name)
+        extents = [_extent(graph, node) for node in indexing]
+        fitting = [
+            size for size in extents if size.size == 1 or size.shape == feed[name].shape[-1:]
         ]
-        # Where tables share their indices, the smallest has the last word.
-        for extent, name in sorted(readers, key=lambda reader: -np.min(reader[0])):
-            if name in aliases and (indices := feed[aliases[name]]).size:
-                within = indices % extent
-                top = within.reshape(-1, np.size(extent)).max(axis=0).reshape(np.shape(extent))
-                last[aliases[name]] = np.asarray(within + extent - 1 - top, indices.dtype)
-                negative[aliases[name]] = np.asarray(within - 1 - top, indices.dtype)
-        return [last, negative]
+        concerned = [group for group in groups if not (reached | indexing).isdisjoint(group)]
+        if not (fitting and concerned) or "mask" in name.lower():
+            continue
+        extent = min(fitting, key=np.min)
+        within = feed[name] % np.maximum(extent, 1)
+        top = within.reshape(-1, extent.size).max(axis=0).reshape(extent.shape)
+        ends = (np.asarray(within - top + last, feed[name].dtype) for last in (extent - 1, -1))
+        feeds = [feed | {name: indices.reshape(feed[name].shape)} for indices in ends]
+        results = [value for node in indexing for value in graph.writes[node]]
+        if inputs := _inputs(graph, feeds, results, cpu):
+            yield Edge(Inputs(inputs, f"negative and last indices in {name!r}"), concerned)
 
-    concerned = [group for group in groups if not indexing.isdisjoint(group)]
-    yield Edge(Inputs(feeds_for, "negative and last indices"), concerned)
+
+def _as_indices(graph: Graph, name: str) -> tuple[set[int], set[int]]:
+    """The nodes that work on an input as integers, and those that then index with it."""
+
+    def on_integers(values: Iterable[str]) -> list[int]:
+        readers = ((n, v) for v in values for n in graph.consumers.get(v, ()))
+        using = (node for node, value in readers if value in _as_numbers(graph, node))
+        return [node for node in using if not graph.values[graph.writes[node][0]].is_float]
+
+    reached = graph.reach(on_integers([name]), lambda node: on_integers(graph.writes[node]))
+    derived = {name, *(value for node in reached for value in graph.writes[node])}
+    readers = {node for value in derived for node in graph.consumers.get(value, ())}
+    indexing = {
+        n
+        for n in readers
+        if graph.nodes[n].op_type in ops.INDEXES and graph.nodes[n].input[1] in derived
+    }
+    return reached, {node for node in indexing if graph.values[graph.reads[node][0]].fixed}
 
 
 def _extent(graph: Graph, node: int) -> Any:
@@ -99,16 +108,18 @@ def _large_integers(
             trials.append(([arithmetic.largest_integer + 2], past, False))
         for offsets, where, likely in trials:
             feeds = [feed | {name: np.asarray(feed[name] + offset)} for offset in offsets]
-            admitted = [far for far in feeds if _admits(graph, far, cpu)]
-            if not admitted:
+            if not (inputs := _inputs(graph, feeds, graph.outputs, cpu)):
                 break
-            inputs = Inputs(Reference(graph, admitted, cpu).feeds_for, f"{name!r} {where}", likely)
-            yield Edge(inputs, concerned, exact=likely)
+            yield Edge(Inputs(inputs, f"{name!r} {where}", likely), concerned, exact=likely)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "i" and value.itemsize >= 4
 
 
 def _is_a_count(name: str, value: Any) -> bool:
     """An integer input that is neither a mask nor bytes."""
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "iu" or value.itemsize < 4:
+    if not _is_integer(value):
         return False
     is_binary = value.size > 2 and np.isin(value, (0, 1)).all() and "pos" not in name.lower()
     return not (is_binary or "mask" in name.lower())
@@ -140,11 +151,16 @@ def _as_numbers(graph: Graph, node: int) -> list[str]:
     return inputs[:1] + inputs[2:] if op_type in ops.INDEXES else inputs
 
 
-def _admits(graph: Graph, feed: Feed, cpu: Cpu) -> bool:
-    with contextlib.suppress(ChildError):
-        cpu.run(graph.skeleton(), [feed])
-        return True
-    return False
+def _inputs(
+    graph: Graph, feeds: Sequence[Feed], results: Iterable[str], cpu: Cpu
+) -> Callable[[Piece], list[Feed]] | None:
+    """A source of pieces' inputs, for those of the feeds on which the CPU can give `results`."""
+    model, admitted = giving(graph, schema.parse(graph.skeleton().model), results), []
+    for feed in feeds:
+        with contextlib.suppress(ChildError):
+            cpu.run(model, [feed])
+            admitted.append(feed)
+    return Reference(graph, admitted, cpu, eager=False).feeds_for if admitted else None
 
 
 def _larger_activations(reference: Reference, groups: Parts) -> Iterator[Edge]:

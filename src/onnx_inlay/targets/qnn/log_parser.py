@@ -40,7 +40,9 @@ def groups_in_log(messages: Iterable[str]) -> list[Group]:
 def objection(refusal: str) -> Objection:
     if re.search(r"of type .*not supported|filtered off", refusal, re.IGNORECASE):
         return "op"
-    if re.search("dynamic|constant|initializer|static", refusal, re.IGNORECASE):
+    if re.search(
+        r"dynamic|initializer|static|\b(be|a|an|not|non)[ -]const", refusal, re.IGNORECASE
+    ):
         return "variable input"
     return "other"
 

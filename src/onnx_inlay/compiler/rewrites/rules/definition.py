@@ -86,6 +86,8 @@ def _results(node: NodeProto, inputs: list[Any], values: _Values, op: Builder) -
         require(settings.keys() == {"body", "num_scan_inputs"}, "a plain Scan")
         return _unrolled(settings["body"].g, inputs, settings["num_scan_inputs"].i, values, op)
     require(not any(schema.subgraphs(node)), "a body without loops")
+    if node.op_type == "Range":  # some bodies give it lists of one number
+        inputs = [op.constant(bound.value.reshape(())) for bound in inputs]
     bare = NodeProto(op_type=node.op_type, domain=node.domain, attribute=node.attribute)
     results = op.add(bare, inputs, len(node.output))
     unchanged = node.op_type in ("Cast", "Expand", "Reshape") and results[0].info == inputs[0].info

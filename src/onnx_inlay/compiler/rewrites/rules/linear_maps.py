@@ -78,7 +78,7 @@ def _taps(op: Builder, function: _Function, size: int) -> tuple[Any, Any]:
 
     A comb of impulses finds many at once, if no result reads two of its teeth.
     """
-    ramp, sample = np.arange(size), np.random.default_rng(0).standard_normal(size)
+    ramp, sample = np.arange(size), np.random.default_rng(0).random(size)
     expected = function(sample)
     for period in dict.fromkeys(min(2**power, size) for power in range(size.bit_length() + 1)):
         op.afford(period * len(expected))

@@ -9,7 +9,7 @@ from onnx_inlay.compiler.rewrites.errors import require
 from onnx_inlay.compiler.rewrites.rule import Replacement, rule
 from onnx_inlay.compiler.rewrites.views import Node, Tensor
 
-_CARRIES_A_MASK = ops.REARRANGES | ops.family("Add Cast Concat Div Max Min Mul Sub Where")
+_CARRIES_A_MASK = ops.REARRANGES | ops.family("Add Cast Concat Div Gemm Max Min Mul Sub Where")
 
 
 @rule(" ".join(_CARRIES_A_MASK), exact=False, for_range=True)

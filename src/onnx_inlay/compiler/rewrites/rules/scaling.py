@@ -102,7 +102,7 @@ class _Region:
 
     def _raised(self, node: Node, power: float) -> tuple[list[Tensor], float]:
         exponent, wanted = self._as_carried(node.x).exponent, self.exponent(node.y)
-        if wanted or not self._holds(node.y, exponent * power):
+        if not self._holds(node.y, exponent * power) or self._holds(node.x, wanted / power):
             exponent = wanted / power
         return self._op.copy(node, {node.x: self._at(node.x, exponent)}), exponent * power
 

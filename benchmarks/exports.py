@@ -1,0 +1,100 @@
+"""Pretrained networks, exported in the usual ways, each with two feeds of real data."""
+
+import inspect
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from skimage import data, transform
+
+TOKENS = 32
+PROSE = (
+    "A lighthouse keeper on the northern coast wrote down the weather every morning for forty "
+    "years, and his notebooks are now the best record that anyone has of the storms there.",
+    "The soup arrived cold, the waiter forgot our drinks twice, and the bill had a dish on it "
+    "that nobody at the table had ordered, so we will certainly not be going back again.",
+)
+
+
+class _OneOutput(torch.nn.Module):
+    def __init__(self, model, names, output, settings):
+        super().__init__()
+        self.model, self._names, self._output, self._settings = model, names, output, settings
+
+    def forward(self, *inputs):
+        named = dict(zip(self._names, inputs, strict=True))
+        return self.model(**named, **self._settings)[self._output]
+
+
+def _export(path, model, feeds, output, settings=None, **options):
+    wrapper = _OneOutput(model, list(feeds[0]), output, settings or {}).eval()
+    example = tuple(torch.from_numpy(array) for array in feeds[0].values())
+    torch.onnx.export(wrapper, example, path, input_names=list(feeds[0]), verbose=False, **options)
+    return feeds
+
+
+def _sentences(repository):
+    """The second has padding, which the first does not show the compiler."""
+    tokenizer, feeds = transformers.AutoTokenizer.from_pretrained(repository), []
+    for text, padding in zip(PROSE, (0, 6), strict=True):
+        ids = np.array([tokenizer(text).input_ids[:TOKENS]])
+        feeds.append(
+            {
+                "input_ids": ids,
+                "attention_mask": np.int64([[1] * (TOKENS - padding) + [0] * padding]),
+            }
+        )
+    return feeds
+
+
+def _photographs(side):
+    pictures = (transform.resize(picture, (side, side)) for picture in (data.cat(), data.rocket()))
+    return [{"pixel_values": np.float32([np.moveaxis(p - 0.45, 2, 0) / 0.225])} for p in pictures]
+
+
+def _from_a_package(path, package, name):
+    shutil.copyfile(Path(find_spec(package).origin).parent / name, path)
+
+
+def t5_encoder(path, repository="google-t5/t5-small"):
+    model = transformers.T5EncoderModel.from_pretrained(repository)
+    return _export(
+        path, model, _sentences(repository), "last_hidden_state", dynamo=False, opset_version=17
+    )
+
+
+def flan_t5_encoder(path):
+    return t5_encoder(path, "google/flan-t5-small")
+
+
+def smollm2(path, repository="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    causal = transformers.AutoModelForCausalLM
+    model = causal.from_pretrained(repository, num_hidden_layers=4, dtype=torch.float32)
+    return _export(path, model, _sentences(repository), "logits", {"use_cache": False})
+
+
+def distilbert(path, repository="distilbert/distilbert-base-uncased-finetuned-sst-2-english"):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(repository)
+    return _export(path, model, _sentences(repository), "logits")
+
+
+def dinov2(path):
+    model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
+    return _export(path, model, _photographs(112), "last_hidden_state")
+
+
+def magika(path):
+    _from_a_package(path, "magika", "models/standard_v3_3/model.onnx")
+    files = (" ".join(PROSE) * 8, inspect.getsource(inspect)[8192:])
+    return [{"bytes": np.int32([list(text.encode()[:2048])])} for text in files]
+
+
+def silero(path):
+    _from_a_package(path, "silero_vad", "data/silero_vad.onnx")
+    rng, seconds = np.random.default_rng(0), np.arange(576) / 16000
+    state = np.float32(rng.normal(0, 0.1, (2, 1, 128)))
+    buzzes = (0.2 * (pitch * seconds % 1 - 0.5) for pitch in (130, 190))
+    return [{"input": np.float32([buzz]), "state": state, "sr": np.array(16000)} for buzz in buzzes]

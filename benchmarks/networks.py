@@ -1,0 +1,91 @@
+"""Real networks, on the stock plugin and compiled. Run: python -m benchmarks.networks [NAME...]
+
+Each is compiled with one feed, and judged on stock ONNX Runtime with another.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import exports
+from benchmarks.figures import at_least, at_most, run_parts, show
+from tests.support import stock
+
+STOCK = """
+import sys, numpy as np, onnxruntime as ort, onnxruntime_qnn as qnn
+ort.register_execution_provider_library("QNNExecutionProvider", qnn.get_library_path())
+options = ort.SessionOptions()
+devices = [device for device in ort.get_ep_devices() if device.ep_name == "QNNExecutionProvider"]
+options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "69"})
+options.add_free_dimension_override_by_name("unk__214", 1)  # magika's batch
+session, feed = ort.InferenceSession(sys.argv[1], options, enable_fallback=False), np.load(sys.argv[2])
+np.savez(sys.argv[3], *session.run(None, {v.name: feed[v.name] for v in session.get_inputs()}))
+"""
+
+
+def timed(*arguments):
+    """The process's output, or None if it failed, and its CPU time with its children's."""
+    before = os.times()
+    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True)
+    seconds = sum(os.times()[2:4]) - sum(before[2:4])
+    return None if result.returncode else result.stdout, seconds
+
+
+def on_the_plugin(model, unseen, expected):
+    printed, seconds = timed("-c", STOCK, model, unseen, outputs := unseen.with_name("outputs.npz"))
+    return None if printed is None else stock.snr(expected, np.load(outputs).values()), seconds
+
+
+def network(export, *trials):
+    """A part of the benchmark. Each trial is the least score, and the flags to compile with."""
+
+    def part(folder):
+        name, model = export.__name__, folder / "model.onnx"
+        feeds = export(model)
+        seen, unseen = (folder / f"{kind}.npz" for kind in ("seen", "unseen"))
+        np.savez(seen, **feeds[0])
+        np.savez(unseen, **feeds[1])
+        expected = stock.on_cpu(model, feeds[1], level=0)
+        score, stock_seconds = on_the_plugin(model, unseen, expected)
+        show(f"{name}: the stock plugin, dB", score or np.nan, "it fails" * (score is None))
+        for least, *flags in trials:
+            title, artifact = " ".join([name, *flags]), Path(folder, "out", "model.onnx")
+            command = (
+                "compile",
+                model,
+                "-o",
+                artifact,
+                "--soc",
+                "SM8750",
+                "--inputs",
+                seen,
+                "--json",
+            )
+            printed, seconds = timed("-m", "onnx_inlay", *command, *flags)
+            plan = json.loads(printed)
+            at_most(f"{title}: partitions, on both devices", len(plan["partitions"]), 1)
+            at_least(f"{title}: dB", on_the_plugin(artifact, unseen, expected)[0], least)
+            print("  rules:", sorted({rewrite["rule"] for rewrite in plan["rewrites"]}))
+            if not (plan["rewrites"] or flags):
+                at_most(
+                    f"{title}: CPU time against stock's compile and run", seconds / stock_seconds, 4
+                )
+
+    part.__name__ = export.__name__
+    return part
+
+
+if __name__ == "__main__":
+    run_parts(
+        network(exports.t5_encoder, [45]),
+        network(exports.flan_t5_encoder, [45]),
+        network(exports.smollm2, [45]),
+        network(exports.magika, [45]),
+        network(exports.distilbert, [24], [38, "--min-snr", "42"]),
+        network(exports.dinov2, [27], [33, "--min-snr", "36"]),
+        network(exports.silero, [30, "--const", "sr=16000"]),
+    )

@@ -1,0 +1,458 @@
+"""For each rule, a function of the same name that builds a random model for it.
+
+It gets a net and a `random.Random`, and returns the node's output. If the model goes on past that
+node, it returns (that output, the model's outputs).
+"""
+
+import numpy as np
+from onnx import TensorProto
+
+MS = {"domain": "com.microsoft"}
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def sizes(rng, rank, least=1, most=4):
+    return [rng.randint(least, most) for _ in range(rank)]
+
+
+def integers(net, shape, low, high, name="i", dtype=np.int64):
+    return net.input(name=name, value=np.asarray(net.random.integers(low, high, shape), dtype))
+
+
+def scaled(net, shape, scale):
+    return net.input(value=net.normal(*shape, scale=scale))
+
+
+def normalisation(net, rng):
+    shape = sizes(rng, rng.randint(2, 4), 2, 6)
+    x, axis = scaled(net, shape, rng.choice([1e-3, 300])), rng.randrange(len(shape))
+    if rng.random() < 0.3:
+        x = net.Sub(x, net.ReduceMean(x, ints(axis)))
+    spelling = rng.choice(["Pow", "Mul", "ReduceSumSquare", "ReduceL2"])
+    if spelling in ("Pow", "Mul"):
+        anchor = net.Pow(x, 2.0) if spelling == "Pow" else net.Mul(x, x)
+        total = getattr(net, rng.choice(["ReduceMean", "ReduceSum"]))(anchor, ints(axis))
+    else:
+        anchor = total = getattr(net, spelling)(x, ints(axis))
+    if spelling == "ReduceL2":
+        size = net.Expand(net.Clip(total, 1e-12), ints(*shape))
+    else:
+        total = net.Add(net.Div(total, 3.0), rng.choice([1e-6, 0.1]))
+        size = net.Sqrt(total) if rng.random() < 0.5 else net.Pow(total, 0.5)
+    inverse = rng.choice([net.Reciprocal, lambda v: net.Div(2.0, v), None])
+    y = net.Mul(inverse(size), x) if inverse else net.Div(x, size)
+    return anchor, [net.Mul(y, net.normal(shape[-1])) if rng.random() < 0.5 else y]
+
+
+def mask_fill(net, rng):
+    length, lowest = rng.randint(2, 9), float(np.finfo(np.float32).min)
+    keep = net.input(name="keep", value=net.random.random((length, length)) < rng.random() - 0.1)
+    net.feed["keep"][0] = False
+    if rng.random() < 0.5:
+        mask = net.Where(keep, 0.0, lowest)
+    else:
+        mask = net.Mul(net.Sub(1.0, net.Cast(keep, to=TensorProto.FLOAT)), lowest)
+    return mask, [net.Softmax(net.Add(net.input((3, length, length), name), mask)) for name in "xy"]
+
+
+def scaling(net, rng):
+    gain = rng.choice([1e5, 1e7, 1e-6])
+    anchor = stream = net.MatMul(net.input((4, 16)), net.normal(16, 16, scale=gain))
+    steps = [
+        lambda x: net.Add(x, net.normal(16, scale=gain)),
+        lambda x: net.Add(x, net.dense(net.Relu(x), 16)),
+        lambda x: net.Sqrt(net.Add(net.Mul(x, x), gain**2)),
+        lambda x: net.Gemm(x, net.normal(16, 16), net.normal(16, scale=gain)),
+        lambda x: net.Sub(x, net.ReduceMean(x, ints(1))),
+    ]
+    for _ in range(rng.randint(1, 4)):
+        stream = rng.choice(steps)(stream)
+    if rng.random() < 0.5:
+        return anchor, [net.LayerNormalization(stream, net.normal(16), epsilon=gain**2)]
+    return anchor, [net.Tanh(net.Div(stream, 10 * gain))]
+
+
+def _scale(net, scale, zero=128):
+    return net.constant(np.float32(scale)), net.constant(np.uint8(zero))
+
+
+def qoperator_as_qdq(net, rng):
+    given, wanted = _scale(net, 0.03), _scale(net, 0.1, rng.randint(100, 140))
+    x, kind = net.QuantizeLinear(net.input((1, 4, 6, 6)), *given), rng.randrange(5)
+    weights = net.random.integers(-9, 9, (3, 4, 3, 3)).astype(np.int8)
+    per_channel = np.float32([0.01, 0.02, 0.03]), np.zeros(3, np.int8)
+    if kind == 0:
+        y = net.QLinearConv(x, *given, weights, *per_channel, *wanted, np.int32([5, -90, 40]))
+    elif kind == 1:
+        y = net.QLinearMatMul(x, *given, np.resize(weights, (6, 3)), *per_channel, *wanted)
+    elif kind == 2:
+        y = rng.choice([net.QLinearAdd, net.QLinearMul])(x, *given, x, *given, *wanted, **MS)
+    elif kind == 3:
+        y = net.QLinearGlobalAveragePool(x, *given, *_scale(net, 0.003), channels_last=0, **MS)
+    else:
+        y = net.QLinearConcat(*wanted, x, *given, x, *wanted, axis=rng.randrange(4), **MS)
+    return y
+
+
+def movement_as_qdq(net, rng):
+    x = net.QuantizeLinear(net.input((1, 2, 6, 6)), *_scale(net, 0.03))
+    return rng.choice([net.Transpose, net.Flatten, lambda x: net.MaxPool(x, kernel_shape=[2, 2])])(
+        x
+    )
+
+
+def dynamic_quantisation_in_float(net, rng):
+    x, scale, zero = net.DynamicQuantizeLinear(net.input((1, 4, 9)), outputs=3)
+    is_conv, offset = rng.random() < 0.5, np.uint8(rng.randint(100, 150))
+    weights = net.random.integers(0, 255, (3, 4, 3) if is_conv else (9, 5)).astype(np.uint8)
+    sums = (net.ConvInteger if is_conv else net.MatMulInteger)(x, weights, zero, offset)
+    return sums, [net.Mul(net.Cast(sums, to=TensorProto.FLOAT), net.Mul(scale, 0.01))]
+
+
+def reshape_as_squeeze(net, rng):
+    def with_ones(shape):
+        return [size for n in shape for size in [1] * rng.randint(0, 1) + [n]]
+
+    shape = sizes(rng, 2, 2)
+    return net.Reshape(net.input([*with_ones(shape), 1]), ints(*with_ones(shape)))
+
+
+def gelu_as_tanh(net, rng):
+    x = scaled(net, (4, 8), rng.choice([0.01, 2, 500]))
+    if rng.random() < 0.5:
+        return net.Gelu(x, approximate=rng.choice(["none", "tanh"]))
+    return rng.choice([net.BiasGelu, net.FastGelu])(x, net.normal(8), **MS)
+
+
+def erf_as_tanh(net, rng):
+    return net.Erf(scaled(net, sizes(rng, 2, 3, 8), rng.choice([0.01, 1, 500])))
+
+
+def closed_form(net, rng):
+    within_one = net.random.uniform(-0.999, 0.999, 64)
+    wide = within_one * 10 ** net.random.uniform(-3, 4.5, 64)
+    domains = dict.fromkeys(["Acos", "Asin", "Atanh", "Tan"], within_one)
+    domains |= dict.fromkeys(
+        ["Asinh", "HardSwish", "Mish", "Reciprocal", "Softplus", "Softsign"], wide
+    )
+    domains |= {"Acosh": 1 + abs(wide), "Cosh": 11 * within_one, "Sinh": 11 * within_one}
+    op_type = rng.choice(sorted(domains))
+    return getattr(net, op_type)(net.input(value=np.float32(domains[op_type])))
+
+
+def min_and_max(net, rng):
+    x, low, high = net.input(), rng.uniform(-1, 1), rng.uniform(-1, 1)
+    if rng.random() < 0.3:
+        return net.HardSigmoid(x, alpha=low, beta=high)
+    net.opset = rng.choice([10, 13])
+    return net.Clip(x, min=-abs(low), max=abs(high)) if net.opset == 10 else net.Clip(x, low, high)
+
+
+def two_at_a_time(net, rng):
+    inputs = [net.input((rng.choice([1, 3]), 4), f"x{n}") for n in range(rng.choice([1, 3, 4]))]
+    return getattr(net, rng.choice(["Max", "Mean", "Min", "Sum"]))(*inputs)
+
+
+def plain_power(net, rng):
+    exponent = float(rng.randint(2, 4)) if rng.random() < 0.5 else net.random.integers(0, 5, 64)
+    return net.Pow(net.input(), exponent)
+
+
+def mod_by_division(net, rng):
+    if rng.random() < 0.3:
+        return net.Mod(scaled(net, (32,), 9), net.normal(32) + 5, fmod=1)
+    divisors = net.random.choice([-4099, -7, -1, 1, 3, 5000], 32)
+    return net.Mod(integers(net, 32, -(10**8), 10**8), divisors, fmod=rng.randint(0, 1))
+
+
+def one_hot_by_comparing(net, rng):
+    depth, rank = rng.randint(2, 9), rng.randint(1, 3)
+    indices = integers(net, sizes(rng, rank), -depth - 1, depth + 2)
+    return net.OneHot(
+        indices, np.array(depth), np.float32([2, 5]), axis=rng.randint(-rank - 1, rank)
+    )
+
+
+def gather_nd_as_gather(net, rng):
+    shape, batch_axes = sizes(rng, 4, 2), rng.randint(0, 1)
+    depth = rng.randint(1, 3)
+    limits = np.array(shape[batch_axes : batch_axes + depth])
+    indices = integers(net, [*shape[:batch_axes], *sizes(rng, 2), depth], -limits, limits)
+    return net.GatherND(net.input(shape), indices, batch_dims=batch_axes)
+
+
+def indices_from_the_start(net, rng):
+    x, axis = net.input((4, 4)), rng.randint(-2, 1)
+    distinct = net.random.permutation(4) - 4 * net.random.integers(0, 2, 4)
+    if rng.random() < 0.3:
+        return net.ScatterND(x, net.input(name="i", value=distinct[:2, None]), net.normal(2, 4))
+    indices = net.input(name="i", value=np.moveaxis(distinct[:3, None], 0, axis))
+    if rng.random() < 0.5:
+        return net.GatherElements(x, indices, axis=axis)
+    return net.ScatterElements(x, indices, net.normal(*net.feed["i"].shape), axis=axis)
+
+
+def trilu_as_where(net, rng):
+    k = rng.choice([np.array(rng.randint(-3, 3)), None])
+    k = integers(net, (), -3, 3) if k is None else k
+    return net.Trilu(net.input(sizes(rng, rng.randint(2, 4), 1, 5)), k, upper=rng.randint(0, 1))
+
+
+def blocks_by_transposing(net, rng):
+    block, (batch, channels, height, width) = rng.randint(2, 3), sizes(rng, 4, 1, 3)
+    if rng.random() < 0.5:
+        return net.SpaceToDepth(
+            net.input((batch, channels, height * block, width * block)), blocksize=block
+        )
+    x = net.input((batch, channels * block**2, height, width))
+    return net.DepthToSpace(x, blocksize=block, mode=rng.choice(["CRD", "DCR"]))
+
+
+def plain_reduction(net, rng):
+    rank, kind = (
+        rng.randint(1, 5),
+        rng.choice(["L1", "L2", "LogSum", "LogSumExp", "Prod", "SumSquare"]),
+    )
+    x = net.input(value=np.float32(net.random.uniform(0.6, 1.5, sizes(rng, rank, 1, 3))))
+    axes = ints(*rng.sample(range(-rank, 0), rng.randint(0, rank)))
+    return getattr(net, f"Reduce{kind}")(x, axes, keepdims=rng.randint(0, 1))
+
+
+def divide_by_norm(net, rng):
+    x = net.input(sizes(rng, 3, 2))
+    net.feed["x"][0] = 0
+    return net.LpNormalization(x, axis=rng.randint(-3, 2), p=rng.randint(1, 2))
+
+
+def last_index_from_first(net, rng):
+    x = integers(net, sizes(rng, 3), 0, 3, dtype=np.float32)
+    settings = {"axis": rng.randint(-3, 2), "keepdims": rng.randint(0, 1), "select_last_index": 1}
+    return rng.choice([net.ArgMax, net.ArgMin])(x, **settings)
+
+
+def hardmax_by_argmax(net, rng):
+    net.opset = rng.choice([11, 13])
+    return net.Hardmax(
+        integers(net, sizes(rng, 3), 0, 4, dtype=np.float32), axis=rng.randint(-3, 2)
+    )
+
+
+def norm_on_rows(net, rng):
+    net.opset, shape = 23, sizes(rng, rng.randint(2, 5), 2)
+    axis = rng.randrange(len(shape))
+    scale = net.normal(*shape[rng.randint(axis, len(shape) - 1) :])
+    if rng.random() < 0.4:
+        return net.RMSNormalization(net.input(shape), scale, axis=axis, epsilon=0.1)
+    outputs = net.LayerNormalization(net.input(shape), scale, scale + 1, axis=axis, outputs=3)
+    return outputs[0], outputs
+
+
+def add_then_norm(net, rng):
+    shape = sizes(rng, 3, 2, 6)
+    weights = [net.normal(shape[2]) for _ in range(rng.randint(1, 2))]
+    kind = rng.choice([net.SkipLayerNormalization, net.SkipSimplifiedLayerNormalization])
+    y, _, _, total = kind(net.input(shape), net.input(shape, "skip"), *weights, outputs=4, **MS)
+    net.nodes[-1].output[1:3] = ["", ""]
+    return y, [y, total]
+
+
+def rotary_by_halves(net, rng):
+    net.opset, (batch, heads, length), half = 23, sizes(rng, 3), rng.choice([2, 4])
+    x = net.input(rng.choice([(batch, heads, length, 8), (batch, length, heads * 8)]))
+    tables, positions = (
+        (net.normal(16, half), net.normal(16, half)),
+        integers(net, (batch, length), 0, 16),
+    )
+    settings = {
+        "interleaved": rng.randint(0, 1),
+        "num_heads": heads,
+        "rotary_embedding_dim": 2 * half,
+    }
+    if rng.random() < 0.5:
+        return net.RotaryEmbedding(x, *tables, positions, **settings)
+    return net.RotaryEmbedding(x, positions, *tables, **settings, **MS)
+
+
+def multi_head_attention(net, rng):
+    batch, heads, length = sizes(rng, 3, 2)
+    parts = [net.input((batch, length, heads * 4), name) for name in "qkv"]
+    padding = np.int32(np.arange(length) < np.full((batch, 1), rng.randint(1, length)))
+    extras = [net.normal(heads * 12), net.input(name="mask", value=padding)][: rng.randint(0, 2)]
+    return net.MultiHeadAttention(
+        *parts, *extras, num_heads=heads, unidirectional=rng.randint(0, 1), **MS
+    )
+
+
+def attention_without_cache(net, rng):
+    groups, share, length = sizes(rng, 2, 1, 3) + sizes(rng, 1, 2, 6)
+    counts = {"q": groups * share, "k": groups, "v": groups}
+    parts = [net.input((1, length, count * 16), name) for name, count in counts.items()]
+    parts = [net.Concat(*parts, axis=2), "", ""] if rng.random() < 0.5 else parts
+    lengths, tables = (
+        (np.int32([length - 1]), np.int32(length)),
+        (net.normal(8, 8), net.normal(8, 8)),
+    )
+    settings = {"num_heads": counts["q"], "kv_num_heads": groups, "softcap": rng.choice([0.0, 2.0])}
+    settings |= {"rotary_interleaved": rng.randint(0, 1), "local_window_size": rng.choice([-1, 2])}
+    outputs = net.GroupQueryAttention(
+        *parts, "", "", *lengths, *tables, do_rotary=1, outputs=3, **settings, **MS
+    )
+    return outputs[0], outputs[:1]
+
+
+def einsum_as_matmul(net, rng):
+    size = dict(zip("abcdef", sizes(rng, 6, 1, 3), strict=True))
+    terms = ["".join(rng.choices("abcdef", k=rng.randint(1, 4))) for _ in range(rng.randint(1, 3))]
+    used, batch = sorted({*"".join(terms)}), sizes(rng, rng.randint(0, 2))
+    result = "".join(rng.sample(used, rng.randint(0, len(used))))
+    dots = "..." * bool(batch)
+    equation = ",".join(dots + term for term in terms) + rng.choice([f"->{dots}{result}", ""])
+    inputs = [net.input(batch + [size[c] for c in term], f"x{n}") for n, term in enumerate(terms)]
+    return net.Einsum(*inputs, equation=equation)
+
+
+def dft_as_matmul(net, rng):
+    parts, axis = rng.randint(1, 2), rng.randint(1, 2)
+    settings = {"onesided": rng.randint(0, 1)} if parts == 1 else {"inverse": rng.randint(0, 1)}
+    x = net.input([*sizes(rng, 3, 2, 9), parts])
+    return net.DFT(x, np.array(rng.randint(2, 12)), np.array(axis), **settings)
+
+
+def stft_as_matmul(net, rng):
+    length, x = rng.randint(4, 16), net.input((rng.randint(1, 2), 50, 1))
+    window = rng.choice([lambda: net.normal(length), lambda: net.input((length,), "window")])()
+    return net.STFT(
+        x, np.array(rng.randint(1, 9)), window, np.array(length), onesided=rng.randint(0, 1)
+    )
+
+
+def _convolution(net, rng, **settings):
+    count = rng.randint(1, 2)
+    x, weight = (
+        net.input([1, 4, *sizes(rng, count, 8, 11)]),
+        net.normal(4, 2, *sizes(rng, count, 2, 3)),
+    )
+    lists = {name: sizes(rng, count * n, *limits) for name, (n, *limits) in settings.items()}
+    kind = rng.choice([net.Conv, net.ConvTranspose])
+    return kind(x, weight, net.normal(4), group=2, strides=sizes(rng, count, 1, 2), **lists)
+
+
+def zeros_for_dilation(net, rng):
+    return _convolution(net, rng, dilations=(1, 2, 3), pads=(2, 0, 1))
+
+
+def padding_apart(net, rng):
+    return _convolution(net, rng, dilations=(1, 1, 2), pads=(2, 1, 2))
+
+
+def _pool(net, rng, kind, **settings):
+    count = rng.randint(1, 3)
+    settings |= {"kernel_shape": sizes(rng, count, 2, 3), "strides": sizes(rng, count, 1, 2)}
+    if rng.random() < 0.3:
+        settings["auto_pad"] = rng.choice(["SAME_UPPER", "SAME_LOWER", "VALID"])
+    else:
+        settings |= {"pads": sizes(rng, 2 * count, 0, 1), "dilations": sizes(rng, count, 1, 2)}
+    return kind(net.input([1, 2, *sizes(rng, count, 6, 9)]), **settings)
+
+
+def max_pool_by_axis(net, rng):
+    return _pool(net, rng, net.MaxPool)
+
+
+def lp_pool_as_sums(net, rng):
+    return _pool(net, rng, net.LpPool, p=rng.randint(1, 3))
+
+
+def axis_by_axis(net, rng):
+    kind = rng.randrange(3)
+    if kind == 0:
+        return _pool(net, rng, net.AveragePool, count_include_pad=rng.randint(0, 1))
+    x = net.input([1, 2, rng.randint(4, 9), rng.choice([5, 300])])
+    if kind == 1:
+        mode = rng.choice(["constant", "edge", "reflect", "wrap"])
+        return net.Pad(
+            x, ints(0, 0, *sizes(rng, 2, 0, 3), 0, 0, *sizes(rng, 2, 0, 3)), 1.5, mode=mode
+        )
+    mode = rng.choice(["nearest", "linear", "cubic"])
+    settings = {"mode": mode, "antialias": rng.randint(0, mode != "nearest")}
+    settings["coordinate_transformation_mode"] = rng.choice(
+        ["half_pixel", "align_corners", "asymmetric"]
+    )
+    return net.Resize(
+        x, "", np.float32([1, 1, rng.uniform(0.5, 2), rng.uniform(0.5, 2)]), **settings
+    )
+
+
+def linear_map(net, rng):
+    if rng.random() < 0.5:
+        grid = np.float32(net.random.uniform(-1.2, 1.2, (1, 3, 4, 2)))
+        return net.GridSample(net.input((1, 2, 4, 5)), grid, mode=rng.choice(["nearest", "cubic"]))
+    side = rng.randint(3, 6)
+    return net.Col2Im(net.input((1, 8, (side - 1) ** 2)), ints(side, side), ints(2, 2))
+
+
+def fewer_axes(net, rng):
+    shape = sizes(rng, rng.randint(6, 8), 1, 3)
+    anchor = x = net.Reshape(net.input([int(np.prod(shape))]), ints(*shape))
+    for _ in range(rng.randint(1, 4)):
+        axis, order, step = (
+            rng.randrange(len(shape)),
+            rng.sample(range(len(shape)), len(shape)),
+            rng.randrange(8),
+        )
+        if step == 0:
+            x, shape = net.Transpose(x, perm=order), [shape[axis] for axis in order]
+        elif step == 1:
+            x = net.Mul(x, net.normal(*[rng.choice([1, size]) for size in shape[axis:]]))
+        elif step == 2:
+            x = net.Softmax(x, axis=axis)
+        elif step == 3:
+            x, shape[axis] = net.Gather(x, ints(-1, 0), axis=axis), 2
+        elif step == 4:
+            x, shape[axis] = net.ReduceSum(x, ints(axis)), 1
+        elif step == 5:
+            x, shape[axis] = net.Concat(x, net.Neg(x), axis=axis), 2 * shape[axis]
+        elif step == 6:
+            x = net.Slice(x, ints(-1), ints(-99), ints(axis), ints(-1))
+        else:
+            weight = net.normal(*rng.choice([[], [shape[-3]]]), shape[-1], 3)
+            x, shape[-1] = net.MatMul(x, weight), 3
+    return anchor, [net.Reshape(x, ints(-1))]
+
+
+def logic_as_arithmetic(net, rng):
+    a, b = (integers(net, shape, 0, 2, name, bool) for name, shape in (("a", (4, 8)), ("b", (8,))))
+    return rng.choice([net.And, net.Or, net.Xor, lambda a, b: net.Not(a)])(a, b)
+
+
+def cast_in_two_steps(net, rng):
+    x = scaled(net, (32,), 5)
+    net.feed["x"][:4] = 0
+    return net.Cast(x, to=rng.choice([TensorProto.INT64, TensorProto.BOOL, TensorProto.INT16]))
+
+
+def other_type(net, rng):
+    x = integers(net, (4, 5), 0, 100, dtype=rng.choice([bool, np.int8, np.int64, np.float64]))
+    return rng.choice(
+        [
+            net.Transpose,
+            lambda x: net.GatherND(x, ints([1], [3])),
+            lambda x: net.Concat(x, x, axis=0),
+        ]
+    )(x)
+
+
+def definition(net, rng):
+    net.opset, x = 23, net.input(sizes(rng, 4, 2))
+    return rng.choice(
+        [
+            lambda: net.Celu(x, alpha=rng.uniform(0.5, 2)),
+            lambda: net.Shrink(x, lambd=rng.random()),
+            lambda: net.MeanVarianceNormalization(x, axes=[2, 3]),
+            lambda: net.Attention(x, x, x, is_causal=rng.randint(0, 1)),
+            lambda: net.AffineGrid(net.input((2, 2, 3), "theta"), ints(2, 1, *sizes(rng, 2, 2))),
+        ]
+    )()
