@@ -20,9 +20,11 @@ import sys, numpy as np, onnxruntime as ort, onnxruntime_qnn as qnn
 ort.register_execution_provider_library("QNNExecutionProvider", qnn.get_library_path())
 options = ort.SessionOptions()
 devices = [device for device in ort.get_ep_devices() if device.ep_name == "QNNExecutionProvider"]
-options.add_provider_for_devices(devices, {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "69"})
+settings = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "69"}
+options.add_provider_for_devices(devices, settings)
 options.add_free_dimension_override_by_name("unk__214", 1)  # magika's batch
-session, feed = ort.InferenceSession(sys.argv[1], options, enable_fallback=False), np.load(sys.argv[2])
+session = ort.InferenceSession(sys.argv[1], options, enable_fallback=False)
+feed = np.load(sys.argv[2])
 np.savez(sys.argv[3], *session.run(None, {v.name: feed[v.name] for v in session.get_inputs()}))
 """
 
