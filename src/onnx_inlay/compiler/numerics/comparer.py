@@ -78,6 +78,9 @@ class Comparer:
         nodes = [node for node in deciders if node is not None]
         return sorted({name for node in nodes for name in ties.deciding_values(self._graph, node)})
 
+    def is_approximated(self, name: str) -> bool:
+        return name in self._approximated
+
     def can_jump(self, name: str) -> bool:
         return name in self._after_decision
 

@@ -19,6 +19,8 @@ Simulate = Callable[[Collection[str], Noise], Sequence[Feed] | None]
 _USUAL_NOISE = (ROUNDING, Noise(1))
 _PROVOKING_NOISE = tuple(Noise(4, seed) for seed in range(1, 5))
 """Whether a decision flips is chance, so it gets several strong tries."""
+_COARSENESS_OF_FITS = 40
+"""Decibels. The noise model knows rounding, but not a table or a fit."""
 _MOST_DOUBT = 0.1
 """Of the spread of the values that decide a label. Beyond it they are ruined, and not tied."""
 
@@ -50,7 +52,7 @@ class Standard:
     margin: float
 
 
-FEW_NODES = Standard(Marks(32, 18, 14), Marks(32, 18, 14), margin=10)
+FEW_NODES = Standard(Marks(32, 18, 14), Marks(32, 10, 3), margin=10)
 MANY_NODES = Standard(Marks(35, 25, 20, 0.9), Marks(20, 10, -math.inf, 0.8), margin=12)
 
 
@@ -115,6 +117,8 @@ def _second_look(
         within = cpu | {name: _saturated(cpu[name], largest)}
         saturated.append(comparer.score(name, within, _saturated(npu[name], largest), noise))
         simulated += (comparer.score(name, within, _mended(run[name], npu[name])) for run in noisy)
+    if standard is FEW_NODES and comparer.is_approximated(name):
+        coarseness = max(coarseness, _COARSENESS_OF_FITS)
     found, unexplained, bound = map(metrics.worst, (plain, saturated, simulated))
     if standard.acceptable.met_by(found) and _explains(bound, unexplained, standard, coarseness):
         return Verdict("right", found, bound)

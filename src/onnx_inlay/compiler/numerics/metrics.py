@@ -43,7 +43,7 @@ class Score:
         if self.metric != "snr":
             return f"{math.floor(1000 * self.agreement) / 10:g}% of the {self.metric} right"
         part = min(self.slice, self.element + 10)
-        if self.overall >= 20 and part < self.overall - 20:
+        if self.overall >= 20 and part < min(self.overall - 15, 25):
             return f"{self.overall:.1f} dB, but {min(self.decibels):.1f} dB on part of the values"
         return f"{self.overall:.1f} dB"
 

@@ -29,6 +29,8 @@ class Context(NamedTuple):
     on_npu: Collection[int]
     ranges: Mapping[str, Range]
     """Of the float values, where they were measured."""
+    refused: bool = False
+    """Is the trouble a refusal, and not a wrong value or a crash?"""
 
 
 class Builder:

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.edits import Edit
+from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.numerics.comparer import is_quantised
 from onnx_inlay.compiler.numerics.evidence import Evidence
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Recipe, Rewrite
@@ -45,6 +47,15 @@ def rewrite(
     return recipe
 
 
+def _takes_quantised(graph: Graph, node: int) -> bool:
+    """Does it work on integers that stand for real numbers, with no DQ node before it?"""
+    names = (*graph.reads[node][:1], *graph.writes[node][:1])
+    narrow = all(
+        graph.values[n].dtype.kind in "iu" and graph.values[n].dtype.itemsize <= 2 for n in names
+    )
+    return narrow and any(is_quantised(graph, name) for name in names)
+
+
 class _Proposer:
     def __init__(self, recipe: Recipe, prepared: Prepared, context: Context) -> None:
         self.recipe, self._prepared, self._context = recipe, prepared, context
@@ -62,6 +73,7 @@ class _Proposer:
             return None
         for node in trouble.nodes:
             fits = graph.nodes[node].op_type in rule.op_types or not rule.op_types
+            fits &= rule.for_quantised or not _takes_quantised(graph, node)
             if fits and (found := self._apply(rule, node, trouble)):
                 return found
         return None
@@ -74,7 +86,11 @@ class _Proposer:
         repeats = step in lineage or (rule.for_range and not for_range.isdisjoint(dict(lineage)))
         if (rule.name, anchor) in self._rejected or repeats:
             return None
-        op = Builder(graph, f"{anchor}/{rule.name}", self._context)
+        op = Builder(
+            graph,
+            f"{anchor}/{rule.name}",
+            self._context._replace(refused=trouble.kind == "refusal"),
+        )
         try:
             view = Node(op, node)
             edit = splice(view, redefinitions(view, rule.propose(view, op)), op)

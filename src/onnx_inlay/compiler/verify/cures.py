@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from onnx_inlay.compiler.execution.npu import Npu
+from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.patterns import Copy
 from onnx_inlay.compiler.ir.pieces import cut_out
@@ -70,7 +71,14 @@ class Curer:
 
     def _by_rewriting(self, recipe: Recipe, fault: Fault, copies: list[Copy]) -> Recipe | None:
         detail = fault.symptom.detail
-        troubles = [Trouble("fault", sorted(copy.values()), detail) for copy in copies]
+        suspects = list(copies[0])
+        if (
+            fault.symptom.kind == "values"
+        ):  # each rule tried costs a round, and reshapes are seldom it
+            suspects = [
+                n for n in suspects if self._graph.nodes[n].op_type not in ops.RESHAPES
+            ] or suspects
+        troubles = [Trouble("fault", sorted(copy[n] for n in suspects), detail) for copy in copies]
         at_an_edge, score = fault.inputs and fault.inputs.edge, fault.symptom.score
         # It counts as a repair only where the feeds showed a wrong result.
         finding = (

@@ -35,10 +35,8 @@ def _from_the_start(op: Builder, indices: Tensor, sizes: int | list[int]) -> Ten
 @rule("Gather GatherElements Scatter ScatterElements ScatterND")
 def indices_from_the_start(node: Node, op: Builder) -> Tensor:
     x, indices, *updates = node.inputs
-    require(
-        not indices.is_constant or indices.value.min() < 0 or node.op_type == "Scatter",
-        "indices that may be negative",
-    )
+    negative = indices.value.min() < 0 if indices.is_constant else not op.context.refused
+    require(negative or node.op_type == "Scatter", "negative indices to be the trouble")
     sizes = (
         x.shape[: indices.shape[-1]] if node.op_type == "ScatterND" else x.shape[node.get("axis")]
     )

@@ -18,7 +18,8 @@ _Triple = Sequence[Tensor | None]
     """
     QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearConv QLinearGlobalAveragePool
     QLinearLeakyRelu QLinearMatMul QLinearMul QLinearSigmoid QLinearSoftmax
-    """
+    """,
+    for_quantised=True,
 )
 def qoperator_as_qdq(node: Node, op: Builder) -> Tensor:
     """The op between DQ nodes and a Q node, with the same scales."""
@@ -49,17 +50,12 @@ def qoperator_as_qdq(node: Node, op: Builder) -> Tensor:
     return op.QuantizeLinear(y, *result) if any(result) else y
 
 
-@rule(" ".join(KEEPS_SCALE))
+@rule(" ".join(KEEPS_SCALE), for_quantised=True)
 def movement_as_qdq(node: Node, op: Builder) -> Replacement:
     """An op that only picks quantised values, between DQ and Q nodes with its neighbour's scale."""
-    maker = node.x.producer
-    require(
-        maker and maker.op_type == "QuantizeLinear" and maker.inputs[1].size == 1,
-        "a Q node before it",
-    )
-    assert maker is not None
-    require(node.op_type not in ("Concat", "Pad"), "one input of data")
-    settings = maker.inputs[1:]
+    require(node.op_type not in ("Concat", "Pad") and not node.x.is_float, "one quantised input")
+    settings = _scale_upstream(node.x) or _scale_downstream(node.y)
+    require(settings and settings[0].size == 1, "a neighbour with one scale")
     results = op.copy(node, {node.x: op.DequantizeLinear(node.x, *settings)})
     return [op.QuantizeLinear(y, *settings) if y.is_float else y for y in results]
 
@@ -85,6 +81,21 @@ def dynamic_quantisation_in_float(node: Node, op: Builder) -> Replacement:
     floats = (weight.value.astype(np.float32) - zero) * weight_scale.value.reshape(per_channel)
     op_type = node.op_type.removesuffix("Integer")
     return {scaled.y: op.call(op_type, quantiser.x, floats, **node.attributes)[0]}
+
+
+def _scale_upstream(x: Tensor) -> list[Tensor]:
+    while (maker := x.producer) and maker.op_type in KEEPS_SCALE:
+        x = maker.x
+    if maker and maker.op_type == "QuantizeLinear":
+        return maker.inputs[1:]
+    names = [formal.name for formal in maker.schema.inputs] if maker else []
+    wanted = [name for name in names if name.lower().startswith(("y_", "c_"))]
+    return [maker.required(name) for name in wanted] if maker else []
+
+
+def _scale_downstream(y: Tensor) -> list[Tensor]:
+    readers = [reader for reader in y.readers if reader.op_type == "DequantizeLinear"]
+    return readers[0].inputs[1:] if readers else []
 
 
 def _dequantised(op: Builder, triple: _Triple, axis: int) -> Tensor:

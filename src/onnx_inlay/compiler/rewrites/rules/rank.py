@@ -22,10 +22,10 @@ _REDUCTIONS = ops.family("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin Reduc
 _New = dict[Tensor, Tensor]
 
 
-@rule()
+@rule(for_quantised=True)
 def fewer_axes(node: Node, op: Builder) -> Replacement:
     graph, highest = op.graph, op.context.target.highest_rank
-    require(max(x.rank for x in (*node.inputs, *node.outputs)) >= highest - 1, "many axes")
+    require(max(x.rank for x in (*node.inputs, *node.outputs)) >= highest, "many axes")
 
     def too_high(name: str) -> bool:
         return len(graph.values[name].dims) > highest and not graph.is_constant(name)

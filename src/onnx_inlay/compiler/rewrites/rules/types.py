@@ -3,7 +3,6 @@
 import numpy as np
 
 from onnx_inlay.compiler.ir import ops
-from onnx_inlay.compiler.numerics.comparer import is_quantised
 from onnx_inlay.compiler.rewrites.builder import Builder
 from onnx_inlay.compiler.rewrites.errors import require
 from onnx_inlay.compiler.rewrites.rule import Replacement, rule
@@ -32,7 +31,6 @@ def other_type(node: Node, op: Builder) -> Replacement:
     require(node.op_type not in ("Cast", "QuantizeLinear", "DequantizeLinear"), "another op")
     data = node.inputs[1] if node.op_type == "Where" else node.x
     require(data.dtype.name in _STAND_INS, "data of an unusual type")
-    require(not is_quantised(op.graph, data.name), "plain integers")
     require(data.dtype.itemsize >= 4 or node.op_type in _CANNOT_WRAP, "an op that cannot wrap")
     return _in_type(node, op, data, _STAND_INS[data.dtype.name])
 
