@@ -17,8 +17,8 @@ from onnx_inlay.errors import (
 )
 
 if TYPE_CHECKING:
+    from onnx_inlay.api import compile, plan, verify
     from onnx_inlay.artifact.plan import Plan
-    from onnx_inlay.compiler.api import compile, plan, verify
     from onnx_inlay.runtime.report import MemoryReport
     from onnx_inlay.runtime.session import InferenceSession
     from onnx_inlay.solver import Partitioning, partition
@@ -53,10 +53,10 @@ _HOMES = {
     "Partitioning": "solver",
     "Plan": "artifact.plan",
     "Qnn": "targets.qnn",
-    "compile": "compiler.api",
+    "compile": "api",
     "partition": "solver",
-    "plan": "compiler.api",
-    "verify": "compiler.api",
+    "plan": "api",
+    "verify": "api",
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name

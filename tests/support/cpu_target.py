@@ -22,6 +22,7 @@ class CpuTarget:
     """
 
     name, soc, sdk_version, highest_rank = "cpu-backed", "none", "1.0", 5
+    largest_context, takes_attention = 1 << 40, False
     arithmetic = Arithmetic("fp16", "float16", largest_integer=2**31 - 1, weight_bits=8)
 
     def __init__(self, refuses=(), refuses_quantised=(), declines=(), unbuildable=(), tamper=None):

@@ -42,6 +42,6 @@ def rewritten(rule, net, outputs, anchor):
         n: value for n, value in values_in(graph, net.feed).items() if value.dtype.kind == "f"
     }
     ranges = {name: range_of([value]) for name, value in floats.items()}
-    op = Builder(graph, "new", Context(inlay.Qnn("SM8750"), graph.live, ranges))
+    op = Builder(graph, "new", Context(inlay.Qnn("SM8750").with_attention(), graph.live, ranges))
     node = Node(op, graph.producer[anchor])
     return edited(graph, [splice(node, redefinitions(node, rule.propose(node, op)), op)])

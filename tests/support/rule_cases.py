@@ -286,7 +286,7 @@ def multi_head_attention(net, rng):
     )
 
 
-def attention_without_cache(net, rng):
+def group_query_attention(net, rng):
     groups, share, length = sizes(rng, 2, 1, 3) + sizes(rng, 1, 2, 6)
     counts = {"q": groups * share, "k": groups, "v": groups}
     parts = [net.input((1, length, count * 16), name) for name, count in counts.items()]
@@ -297,10 +297,18 @@ def attention_without_cache(net, rng):
     )
     settings = {"num_heads": counts["q"], "kv_num_heads": groups, "softcap": rng.choice([0.0, 2.0])}
     settings |= {"rotary_interleaved": rng.randint(0, 1), "local_window_size": rng.choice([-1, 2])}
+    caches = "", ""
+    if rng.random() < 0.5:
+        last = rng.randint(length - 1, 7)
+        earlier = np.arange(8)[:, None] <= last - length
+        caches = [
+            net.input(name=name, value=net.normal(1, groups, 8, 16) * earlier) for name in "KV"
+        ]
+        lengths = net.input(name="last", value=np.int32([last])), np.int32(8)
     outputs = net.GroupQueryAttention(
-        *parts, "", "", *lengths, *tables, do_rotary=1, outputs=3, **settings, **MS
+        *parts, *caches, *lengths, *tables, do_rotary=1, outputs=3, **settings, **MS
     )
-    return outputs[0], outputs[:1]
+    return outputs[0], outputs
 
 
 def einsum_as_matmul(net, rng):

@@ -1,7 +1,7 @@
 """The record that marks a model as an artifact. docs/formats.md describes it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -14,6 +14,18 @@ PLAN_KEY = "onnx_inlay.plan"
 _CURE = "Copy the artifact with all of its side files, or compile it again."
 
 
+SHARED_NEEDS_A_DEVICE = (
+    "was compiled with --share-weights, and the emulator crashes on loading such contexts. "
+    "Load it on a device, or compile it without that flag."
+)
+
+
+class VariantFile(NamedTuple):
+    file: str
+    shapes: Mapping[str, Sequence[int | None]]
+    """Of its inputs. None is a free dimension."""
+
+
 class Manifest(NamedTuple):
     target: str
     soc: str
@@ -21,13 +33,17 @@ class Manifest(NamedTuple):
     files: Mapping[str, tuple[int, str]]
     """The size and XXH3-128 digest of each side file."""
     contexts: int
+    variants: Sequence[VariantFile] = ()
+    """All that were compiled together, this one first. Only the first of them lists any."""
+    shared: bool = False
+    """Are its graphs in one context with those of other partitions and variants?"""
 
     def dumps(self) -> str:
         target = {"name": self.target, "soc": self.soc, "sdk_version": self.sdk_version}
         files = {name: {"size": size, "xxh3": sum_} for name, (size, sum_) in self.files.items()}
-        return json.dumps(
-            {"format": FORMAT, "target": target, "files": files, "contexts": self.contexts}
-        )
+        record = {"format": FORMAT, "target": target, "files": files, "contexts": self.contexts}
+        variants = [variant._asdict() for variant in self.variants]
+        return json.dumps(record | {"variants": variants, "shared": self.shared})
 
     @classmethod
     def loads(cls, text: str, name: str) -> Self:
@@ -40,7 +56,13 @@ class Manifest(NamedTuple):
                 )
             target = [str(record["target"][key]) for key in ("name", "soc", "sdk_version")]
             files = {n: (int(f["size"]), str(f["xxh3"])) for n, f in record["files"].items()}
-            return cls(target[0], target[1], target[2], files, int(record["contexts"]))
+            variants = [
+                VariantFile(v["file"], dict(v["shapes"])) for v in record.get("variants", ())
+            ]
+            if any(Path(variant.file).name != variant.file for variant in variants):
+                raise ValueError("a variant is in another folder")
+            rest = int(record["contexts"]), variants, bool(record.get("shared"))
+            return cls(target[0], target[1], target[2], files, *rest)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise ArtifactError(
                 f"{name} has a damaged artifact record. Compile it again."

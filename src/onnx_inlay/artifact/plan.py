@@ -146,6 +146,28 @@ class QuantisationLoss:
 
 
 @dataclass(frozen=True, slots=True)
+class Decoding:
+    """A real text through a compiled language model, against its source."""
+
+    tokens: int
+    agreeing: int
+    """Those after which both would choose the same next token."""
+    snr_db: float
+    """Of the worst pass's logits."""
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    dims: dict[str, int]
+    file: str | None
+    """None for a plan that was not built."""
+    npu_partitions: int
+    npu_share: float
+    status: str | None
+    snr_db: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class Verification:
     """How an artifact compared with its source. Only `inlay.verify` gives "failed"."""
 
@@ -162,6 +184,7 @@ class Verification:
     quantisation: QuantisationLoss | None = None
     latency_seconds: dict[str, float] | None = None
     """Of the artifact as "npu" and the source as "cpu". Only a real NPU is timed."""
+    decoding: Decoding | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -187,6 +210,8 @@ class Plan:
     rewrites: list[Rewrite] = field(default_factory=list)
     constants: dict[str, Any] = field(default_factory=dict)
     """The source's inputs that `--const` fixed."""
+    variants: list[Variant] = field(default_factory=list)
+    """All that were compiled together, if there are several."""
     npu_share: float = field(init=False)
     """Of the estimated compute, from 0 to 1."""
 

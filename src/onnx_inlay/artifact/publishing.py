@@ -50,13 +50,15 @@ def staged_model(output: Path) -> Iterator[Path]:
     """As `staged`, and then deletes the side files that only the replaced model needed."""
     if output.suffix.lower() == ".ort":  # ONNX Runtime goes by the name
         raise OutputError(f"the result is an .onnx model. Name it {output.with_suffix('.onnx')}.")
-    stale = _own_side_files(output)
     with staged(output) as path:
         yield path
+        stale = _own_side_files(
+            output
+        )  # under the lock, or another compile's files would be missed
     stale = stale and stale - _own_side_files(output)
     # A renamed copy of the replaced model may still use them.
     for sibling in output.parent.iterdir() if stale else ():
-        if ".onnx" in sibling.name.lower():
+        if ".onnx" in sibling.name.lower() and sibling.name not in stale:
             stale -= _own_side_files(sibling)
     for name in stale:
         with contextlib.suppress(OSError):  # Windows keeps a file that a session has open
@@ -76,16 +78,22 @@ def refuse_overwriting(output: Path, inputs: list[Path]) -> None:
         raise OutputError(f"{output} is also an input. Choose another output path.")
 
 
-def _own_side_files(model: Path) -> set[str]:
-    """Those that `side_file_name` named."""
+def _own_side_files(model: Path, *, follow: bool = True) -> set[str]:
+    """Those that `side_file_name` named, and its other variants with theirs."""
     try:
         outline = Source.from_file(model).outline
         record = outline.metadata.get(MANIFEST_KEY)
-        names = {*(Manifest.loads(record, "").files if record else ())}
+        manifest = Manifest.loads(record, "") if record else None
     except InlayError:
         return set()
+    names = {*(manifest.files if manifest else ())}
+    variants = {variant.file for variant in manifest.variants[1:]} if manifest else set()
+    for variant in variants if follow else ():
+        names |= _own_side_files(model.with_name(variant), follow=False)
     names.update(weight.location for weight in outline.weights if weight.location)
-    return {name for name in names if re.fullmatch(r"[^/\\]+\.[0-9a-f]{16}\.(weights|bin)", name)}
+    return variants | {
+        name for name in names if re.fullmatch(r"[^/\\]+\.[0-9a-f]{16}\.(weights|bin)", name)
+    }
 
 
 def _move(file: Path, destination: Path) -> None:

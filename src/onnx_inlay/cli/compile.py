@@ -11,7 +11,9 @@ from onnx_inlay.isolation import start_ahead
 
 @click.command()
 @options.model
-@options.output("OUT.onnx", "The artifact. Its side files go beside it.")
+@options.output(
+    "OUT.onnx", "The artifact, with side files beside it. For a genai folder, a folder."
+)
 @options.soc(required=True)
 @options.planning
 @click.option("--no-verify", is_flag=True, help="Skip the comparison with the CPU.")
@@ -21,6 +23,10 @@ from onnx_inlay.isolation import start_ahead
     "--save-failures", type=options.PATH, metavar="DIR", help="Write minimal failing models."
 )
 @options.reference
+@click.option("--share-weights", is_flag=True, help="Variants use one set of NPU weights.")
+@click.option("--embed", is_flag=True, help="Write one file, with no side files.")
+@click.option("--context", type=int, metavar="N", help="A genai folder's cache, in tokens.")
+@click.option("--prompt-chunk", type=int, metavar="N", help="Its tokens in one prompt pass.")
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Build N pieces at once.")
 @options.as_json
 @options.verbose

@@ -38,7 +38,9 @@ def explain(
     from onnx_inlay.formats.source import Source
     from onnx_inlay.report import text
 
-    source = Source.from_file(model)
+    source = Source.from_file(
+        model / "model.onnx" if (model / "genai_config.json").is_file() else model
+    )
     stored = stored_plan(source)
     for output in filter(None, [html, annotate]):
         refuse_overwriting(output, [*files_of(source), *planning["inputs"]])

@@ -51,7 +51,7 @@ def planning(command: _Command) -> _Command:
             multiple=True,
             callback=_dims,
             metavar="NAME=N",
-            help="Fix a free dimension. N may be `dynamic`.",
+            help="Fix a free dimension. N may be `dynamic`, or 1,8,32 for three variants.",
         ),
         click.option(
             "--shape",
@@ -90,6 +90,12 @@ def planning(command: _Command) -> _Command:
             help="Make an input a constant, such as sr=16000.",
         ),
         click.option(
+            "--attention",
+            type=click.Choice(["cpu", "npu"]),
+            default="cpu",
+            help="Where GroupQueryAttention with a cache runs. Default: cpu.",
+        ),
+        click.option(
             "--timeout",
             type=click.FloatRange(min=0, min_open=True),
             default=600,
@@ -102,8 +108,9 @@ def planning(command: _Command) -> _Command:
     return command
 
 
-def _dims(_context: object, _option: object, flags: Iterable[str]) -> dict[str, int | str]:
-    return {name: _size(size) for name, size in _pairs(flags, "batch_size=1")}
+def _dims(_context: object, _option: object, flags: Iterable[str]) -> dict[str, Any]:
+    lists = {name: [*map(_size, sizes.split(","))] for name, sizes in _pairs(flags, "batch_size=1")}
+    return {name: sizes if sizes[1:] else sizes[0] for name, sizes in lists.items()}
 
 
 def _shapes(_context: object, _option: object, flags: Iterable[str]) -> dict[str, list[int | str]]:

@@ -4,8 +4,9 @@ import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from onnx_inlay.artifact.manifest import MANIFEST_KEY, PLAN_KEY, Manifest
+from onnx_inlay.artifact.manifest import MANIFEST_KEY, PLAN_KEY, Manifest, VariantFile
 from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.cpu import Cpu
@@ -13,58 +14,128 @@ from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir.functions import expand
 from onnx_inlay.compiler.ir.order import drop_unused
 from onnx_inlay.compiler.ir.pieces import cut_out
+from onnx_inlay.compiler.job import Packaging
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.prepare import kernels
+from onnx_inlay.errors import CompileError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
 from onnx_inlay.formats.source import Source
-from onnx_inlay.formats.writer import side_file_name, write_weights
+from onnx_inlay.formats.writer import side_file_name, write_shared_weights
 from onnx_inlay.storage.store import Store
 
 _CONTEXT_DOMAIN = "com.microsoft"
+_COMPATIBILITY = "ep_compatibility_info."
+_LARGEST_FILE = (1 << 31) - (1 << 24)
+"""With room for the plan."""
+_Files = dict[str, tuple[int, str]]
 
 
-def assemble(cut: Cut, built: Sequence[Built], path: Path, devices: Devices) -> None:
-    """Write all but the plan, which is known only once this has been verified.
+class Part(NamedTuple):
+    """One variant, and where its model goes."""
 
-    `path` is in a staging folder of its own.
+    cut: Cut
+    built: Sequence[Built]
+    path: Path
+
+
+def assemble(parts: Sequence[Part], devices: Devices, packaging: Packaging | None = None) -> None:
+    """Write all but the plans, which are known only once these have been verified.
+
+    The paths are in a staging folder of their own. Side files are named after the first.
     """
-    store, target = devices.store, devices.npu.target
-    for leftover in path.parent.iterdir():  # from a round that failed at the end
+    first, target, packaging = parts[0].path, devices.npu.target, packaging or Packaging()
+    for leftover in first.parent.iterdir():  # from an earlier round
         leftover.unlink()
-    graph, model, pieces = cut.prepared.graph, ModelProto(), iter(built)
+    files: list[_Files] = [{} for _ in parts]
+    models = [
+        _model(part, first, own, devices, packaging) for part, own in zip(parts, files, strict=True)
+    ]
+    folders = (part.cut.prepared.graph.folder for part in parts)
+    sources = [
+        Source.from_buffer(m.SerializeToString(), f) for m, f in zip(models, folders, strict=True)
+    ]
+    if packaging.embed:
+        written, weights = [_whole(source) for source in sources], None
+    else:
+        written, weights = write_shared_weights(sources, first.parent, first.stem)
+    variants = [
+        VariantFile(p.path.name, _input_shapes(m)) for p, m in zip(parts, models, strict=True)
+    ]
+    for part, model, source, own in zip(parts, written, sources, files, strict=True):
+        if weights and any(weight.depth is not None for weight in source.outline.weights):
+            own[weights.name] = weights.stat().st_size, devices.store.fingerprint(weights)
+        listed = variants if parts[1:] and part is parts[0] else []
+        shared = packaging.share_weights and bool(part.built)
+        manifest = Manifest(
+            target.name, target.soc, target.sdk_version, own, len(part.built), listed, shared
+        )
+        part.path.write_bytes(model + _metadata(MANIFEST_KEY, manifest.dumps()))
+
+
+def _model(
+    part: Part, first: Path, files: _Files, devices: Devices, packaging: Packaging
+) -> ModelProto:
+    cut, pieces = part.cut, iter(part.built)
+    graph, model = cut.prepared.graph, ModelProto()
     model.CopyFrom(graph.model)
     del model.graph.node[:], model.graph.value_info[:]
-    files: dict[str, tuple[int, str]] = {}
-    expansions = _expansions(cut, path.parent, devices.cpu) if built else {}
+    expansions = _expansions(cut, first.parent, devices.cpu) if part.built else {}
     for index, (on_npu, nodes) in enumerate(cut.partitions):
         if on_npu:
-            contexts = _contexts(next(pieces).model, path, files, store)
-            for context in contexts:
-                context.name = f"npu_partition_{index}"
+            piece = next(pieces).model
+            built = schema.parse(piece.read_bytes())
+            _keep_compatibility(built, model)
+            for context in built.graph.node:
+                _bring_context(
+                    context, piece, None if packaging.embed else first, files, devices.store
+                )
+                if not packaging.share_weights:  # there the name says which graph is meant
+                    context.name = f"npu_partition_{index}"
                 inner = (name for name in context.output if name not in graph.outputs)
                 model.graph.value_info.extend(graph.info(name) for name in inner)
-            model.graph.node.extend(contexts)
+                model.graph.node.append(context)
             continue
         for node in graph.with_constants(nodes):
-            parts = [graph.nodes[node]]
+            own = [graph.nodes[node]]
             if node in expansions:
-                parts = _spliced(expansions[node], f"{graph.nodes[node].name}/", model.graph)
-            for part in parts:
-                model.graph.node.append(part)
+                own = _spliced(expansions[node], f"{graph.nodes[node].name}/", model.graph)
+            for proto in own:
+                model.graph.node.append(proto)
                 model.graph.node[-1].name = next(iter(cut.prepared.user_nodes([node])), "")
     _keep_outputs_alive(model.graph)
     name_uniquely(model.graph)
     drop_unused(model.graph)
-    if built and all(opset.domain != _CONTEXT_DOMAIN for opset in model.opset_import):
+    if part.built and all(opset.domain != _CONTEXT_DOMAIN for opset in model.opset_import):
         model.opset_import.add(domain=_CONTEXT_DOMAIN, version=1)
-    source = Source.from_buffer(model.SerializeToString(), graph.folder)
-    written, weights = write_weights(source, path.parent, path.stem)
-    if weights:
-        files[weights.name] = weights.stat().st_size, store.fingerprint(weights)
-    manifest = Manifest(target.name, target.soc, target.sdk_version, files, len(built))
-    path.write_bytes(written + _metadata(MANIFEST_KEY, manifest.dumps()))
+    return model
+
+
+def _whole(source: Source) -> bytes:
+    if (
+        size := sum(weight.size for weight in source.outline.weights) + len(source.data)
+    ) > _LARGEST_FILE:
+        raise CompileError(
+            f"--embed would write {size:,} bytes, and one file holds under 2 GiB. Drop the flag."
+        )
+    return source.outline.render(lambda weight: weight.holding(source.view(weight)))
+
+
+def _input_shapes(model: ModelProto) -> dict[str, list[int | None]]:
+    shapes = {value.name: schema.shape_of(value) for value in model.graph.input}
+    return {
+        name: [size if isinstance(size, int) else None for size in shape]
+        for name, shape in shapes.items()
+        if shape is not None
+    }
+
+
+def _keep_compatibility(piece: ModelProto, model: ModelProto) -> None:
+    """The provider's own check of the chip and the SDK reads this."""
+    present = {entry.key for entry in model.metadata_props}
+    found = (entry for entry in piece.metadata_props if entry.key.startswith(_COMPATIBILITY))
+    model.metadata_props.extend(entry for entry in found if entry.key not in present)
 
 
 def store_plan(path: Path, plan: Plan) -> None:
@@ -106,18 +177,22 @@ def _metadata(key: str, value: str) -> bytes:
     return ModelProto(metadata_props=[{"key": key, "value": value}]).SerializeToString()
 
 
-def _contexts(
-    piece: Path, artifact: Path, files: dict[str, tuple[int, str]], store: Store
-) -> list[NodeProto]:
-    """A piece's EPContext nodes. Their files are copied beside the artifact, and listed."""
-    nodes = list(schema.parse(piece.read_bytes()).graph.node)
-    for node in nodes:
-        attributes = {attribute.name: attribute for attribute in node.attribute}
-        in_file = "embed_mode" in attributes and not attributes["embed_mode"].i
-        if in_file and (context := attributes.get("ep_cache_context")) and context.s:
-            original = piece.with_name(context.s.decode())
-            content = store.fingerprint(original)
-            name = side_file_name(artifact.stem, content, "bin")
-            shutil.copyfile(original, artifact.with_name(name))
-            files[name], context.s = (original.stat().st_size, content), name.encode()
-    return nodes
+def _bring_context(
+    node: NodeProto, piece: Path, beside: Path | None, files: _Files, store: Store
+) -> None:
+    """Copy a context's file beside the artifact and list it, or else put it in the node."""
+    attributes = {attribute.name: attribute for attribute in node.attribute}
+    context = attributes.get("ep_cache_context")
+    if not (
+        context and context.s and "embed_mode" in attributes and not attributes["embed_mode"].i
+    ):
+        return
+    original = piece.with_name(context.s.decode())
+    if beside is None:
+        attributes["embed_mode"].i, context.s = 1, original.read_bytes()
+        return
+    content = store.fingerprint(original)
+    name = side_file_name(beside.stem, content, "bin")
+    if not beside.with_name(name).exists():
+        shutil.copyfile(original, beside.with_name(name))
+    files[name], context.s = (original.stat().st_size, content), name.encode()

@@ -7,19 +7,18 @@ A stage gives its result, or a revised recipe if it has learnt something. All th
 a device is cached, so a round costs little more than what changed.
 """
 
-from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.compiler.recipe import Recipe
-from onnx_inlay.compiler.stages import Stages
+from onnx_inlay.compiler.stages import Settled, Stages
 
 
-def run(stages: Stages, recipe: Recipe) -> Plan:
+def run(stages: Stages, recipe: Recipe) -> Settled:
     while isinstance(result := _attempt(stages, recipe), Recipe):
         stages.announce(recipe, result)
         recipe = result
     return result
 
 
-def _attempt(stages: Stages, recipe: Recipe) -> Plan | Recipe:
+def _attempt(stages: Stages, recipe: Recipe) -> Settled | Recipe:
     prepared = stages.prepare(recipe)
     if isinstance(prepared, Recipe):
         return prepared
@@ -39,4 +38,4 @@ def _attempt(stages: Stages, recipe: Recipe) -> Plan | Recipe:
     outcome = stages.verify(recipe, cut, built)
     if isinstance(outcome, Recipe):
         return outcome
-    return stages.describe(recipe, cut, outcome)
+    return stages.describe(recipe, cut, built, outcome)

@@ -12,7 +12,8 @@ from onnx_inlay.artifact.publishing import files_of
 from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.feeds.constants import freeze_inputs, read_constants, without_constants
 from onnx_inlay.feeds.files import read_feed
-from onnx_inlay.feeds.interface import DYNAMIC, Sizes, check_feed, inputs_of, settle
+from onnx_inlay.feeds.interface import DYNAMIC, Sizes, check_feed, inputs_of
+from onnx_inlay.feeds.variants import Dims, choices
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.schema import ModelProto
@@ -61,6 +62,16 @@ class Policy:
 
 
 @dataclass(frozen=True, slots=True)
+class Packaging:
+    share_weights: bool = False
+    embed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.share_weights and self.embed:
+            raise InputError("--share-weights needs a side file, so it cannot go with --embed.")
+
+
+@dataclass(frozen=True, slots=True)
 class Checks:
     """How to verify, and what to do about a fault."""
 
@@ -89,13 +100,14 @@ class Checks:
         return "--strict" if self.strict and self.verify else None
 
 
-def read_job(
+def read_jobs(
     path: StrPath,
-    dims: Mapping[str, int | str] | None,
+    dims: Dims | None,
     shapes: Mapping[str, Sequence[int | str]] | None,
     inputs: Inputs | None,
     const: Mapping[str, Any] | None = None,
-) -> Job:
+) -> list[Job]:
+    """One for each variant."""
     source = Source.from_file(path)
     assert source.path is not None
     stamps = {source.path: stamp(source.path)}
@@ -118,13 +130,16 @@ def read_job(
         labels.append("the given feed" if isinstance(item, Mapping) else Path(item).name)
         feed = without_constants(feed, constants, labels[-1])
         feeds.append(check_feed(feed, expected, labels[-1]))
-    sizes = settle(expected, dims or {}, shapes or {}, feeds)
     files += files_of(source)
-    return Job(source, skeleton, model, sizes, feeds, labels, files, constants, stamps)
+    jobs = []
+    for sizes, own in choices(expected, dims or {}, shapes or {}, feeds):
+        chosen = [feeds[position] for position in own], [labels[position] for position in own]
+        jobs.append(Job(source, skeleton, model, sizes, *chosen, files, constants, stamps))
+    return jobs
 
 
 def read_original(path: StrPath | None, job: Job) -> Job | None:
-    return None if path is None else read_job(path, None, None, None, job.constants)
+    return None if path is None else read_jobs(path, None, None, None, job.constants)[0]
 
 
 def read_job_of(
@@ -132,7 +147,7 @@ def read_job_of(
 ) -> Job:
     """The source, with the sizes that an artifact of it was compiled for."""
     compiled = schema.parse(artifact.skeleton().model, artifact.name).graph
-    source = read_job(path, None, None, None, const).model.graph
+    source = read_jobs(path, None, None, None, const)[0].model.graph
     takes, gives = ({v.name for v in inputs_of(g) if v.required} for g in (compiled, source))
     if takes != gives or [v.name for v in compiled.output] != [v.name for v in source.output]:
         raise InputError(
@@ -144,4 +159,4 @@ def read_job_of(
         for value in inputs_of(compiled)
         if value.required and value.element and value.shape is not None
     }
-    return read_job(path, None, shapes, inputs, const)
+    return read_jobs(path, None, shapes, inputs, const)[0]

@@ -87,6 +87,8 @@ class Rewrite:
     """The rule and op type of this rewrite, and of those whose results it rewrites."""
     bystanders: frozenset[str]
     """The other nodes that showed the trouble. If they show it still, this cured nothing."""
+    cures: bool
+    """Was it for a fault or for accuracy, which take runs of the target to find?"""
     finding: Finding | None = None
     to_beat: float | None = None
     """For a rewrite that should buy accuracy, the model's score without it."""

@@ -2,13 +2,15 @@
 
 import contextlib
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from onnx_inlay.artifact.plan import Plan, Verification
-from onnx_inlay.compiler.assembly import assemble
+from onnx_inlay.compiler.assembly import Part, assemble
+from onnx_inlay.compiler.carrying import carried
 from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.ir.pieces import Piece
@@ -16,6 +18,7 @@ from onnx_inlay.compiler.job import Checks, Job, Policy
 from onnx_inlay.compiler.numerics.answers import Answers
 from onnx_inlay.compiler.numerics.evidence import Evidence
 from onnx_inlay.compiler.numerics.noise_model import NoiseModel
+from onnx_inlay.compiler.numerics.reference import Reference
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.crashes import avoid_crash, find_crash
 from onnx_inlay.compiler.partition.cut import Cut, cut, cycles
@@ -41,6 +44,19 @@ from onnx_inlay.isolation import ChildError
 _log = logging.getLogger(__name__)
 
 
+class Settled(NamedTuple):
+    """One variant, once nothing is left to revise."""
+
+    plan: Plan
+    recipe: Recipe
+    cut: Cut
+    built: Sequence[Built]
+    plain: Prepared
+    """Without rewrites."""
+    reference: Reference | None
+    """None unless it was verified."""
+
+
 class Stages:
     def __init__(
         self,
@@ -48,14 +64,17 @@ class Stages:
         policy: Policy,
         checks: Checks,
         devices: Devices,
-        progress: Progress | None,
+        progress: Progress,
         path: Path | None,
+        earlier: Settled | None = None,
     ) -> None:
         """`path` is where the artifact goes. Without one, nothing is built."""
         self._job, self._policy, self._checks, self._path = job, policy, checks, path
         self._store, self._cpu, self._npu = self._devices = devices
-        self._progress = progress or (lambda *_: None)
+        self._progress = progress
+        self._earlier = earlier
         self._preparer = Preparer(job, self._store, self._cpu)
+        self._plain: Prepared | None = None
         self._evidence = Evidence(job, self._cpu, self._progress)
         self._rewriter = Rewriter(policy.rewrite, self._evidence, devices)
         self._faithful: Prepared | None = None
@@ -64,7 +83,16 @@ class Stages:
 
     def prepare(self, recipe: Recipe) -> Prepared | Recipe:
         self._progress("preparing", 0, 1)
-        return self._preparer.prepare(recipe)
+        prepared = self._preparer.prepare(recipe)
+        if isinstance(prepared, Prepared) and not recipe.rewrites:
+            self._plain = prepared
+        if isinstance(prepared, Recipe) or self._earlier is None:
+            return prepared
+        earlier, self._earlier = self._earlier, None
+        unfaithful = self._check_preparation(recipe, prepared)
+        return unfaithful or carried(
+            recipe, prepared, earlier.recipe, earlier.plain, self._rewriter
+        )
 
     def survey(self, recipe: Recipe, prepared: Prepared) -> Placement | Recipe:
         self._npu.host()  # a plugin that cannot start must not pass for one that refuses everything
@@ -95,7 +123,7 @@ class Stages:
     def cut(self, recipe: Recipe, prepared: Prepared, placement: Placement) -> Cut | Recipe:
         if demotion := cycles(prepared.graph, placement):
             return recipe.deciding(demotion)
-        chosen, revised = cut(prepared, placement, self._policy, self._cpu), recipe
+        chosen, revised = cut(prepared, placement, self._policy, self._devices), recipe
         for rewrite, why in triggers.unpaid(recipe, chosen):
             revised = revised.undoing(rewrite, why)
         return chosen if revised is recipe else revised
@@ -115,7 +143,7 @@ class Stages:
 
     def verify(self, recipe: Recipe, chosen: Cut, built: list[Built]) -> Outcome | Recipe:
         assert self._path is not None
-        assemble(chosen, built, self._path, self._devices)
+        assemble([Part(chosen, built, self._path)], self._devices)
         fusions = [fusion for piece in built for fusion in piece.fusions]
         end = self._end_to_end(chosen.prepared, chosen.inside_fusions())
         if isinstance(end, str):
@@ -135,10 +163,21 @@ class Stages:
             verification = with_quantisation_loss(verification, *compared, self._cpu)
         return Outcome(fusions, found.scores, verification)
 
-    def describe(self, recipe: Recipe, chosen: Cut, outcome: Outcome | None = None) -> Plan:
+    def describe(
+        self,
+        recipe: Recipe,
+        chosen: Cut,
+        built: Sequence[Built] = (),
+        outcome: Outcome | None = None,
+    ) -> Settled:
         warnings = [pardon.warning for pardon in recipe.pardons]
         warnings += self._rewriter.range_warnings(chosen)
-        return build_plan(self._job, self._npu.target, recipe, chosen, warnings, outcome)
+        warnings += reasons.frozen_caches(chosen.prepared.graph)
+        plan = build_plan(self._job, self._npu.target, recipe, chosen, warnings, outcome)
+        compared = outcome and outcome.verification.status != "not verified"
+        reference = self._evidence.reference(chosen.prepared.graph) if compared else None
+        assert self._plain is not None
+        return Settled(plan, recipe, chosen, built, self._plain, reference)
 
     def announce(self, old: Recipe, new: Recipe) -> None:
         """Log what was learnt, and report or refuse each new fault."""

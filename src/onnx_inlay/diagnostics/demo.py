@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from onnx_inlay.compiler.api import compile as compile_model
+from onnx_inlay.api import compile as compile_model
 from onnx_inlay.diagnostics import sample_models
 from onnx_inlay.errors import TargetError
 from onnx_inlay.isolation import ChildError, call_in_child

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from onnx_inlay._version import __version__
-from onnx_inlay.compiler.api import compile as compile_model
+from onnx_inlay.api import compile as compile_model
 from onnx_inlay.diagnostics import sample_models
 from onnx_inlay.errors import InlayError
 from onnx_inlay.isolation import ChildError, call_in_child

@@ -9,6 +9,7 @@ from onnx_inlay.artifact.plan import (
     Plan,
     Repair,
     Rewrite,
+    Variant,
     Verification,
 )
 
@@ -87,6 +88,10 @@ def status(found: Verification, on_npu: bool = True) -> str:
     if found.outputs and all(check.metric != "snr" for check in found.outputs):
         score = f": {output_score(min(found.outputs, key=lambda check: check.score or 0))}"
     caveat = f" Note that {found.reason}." if found.reason else ""
+    if decoding := found.decoding:
+        agreement = f"{decoding.agreeing} of {plural(decoding.tokens, 'position')}"
+        caveat += f" Decoding scores {decibels(decoding.snr_db)}, "
+        caveat += f"and the next token agrees at {agreement}."
     return f"{opening}{score}.{caveat}"
 
 
@@ -120,6 +125,13 @@ def output_loss(loss: OutputLoss) -> str:
 
 def growth(place: ErrorGrowth) -> str:
     return f"falls {place.lost_db:.1f} dB to {place.snr_db:.1f} dB at {place.node} ({place.tensor})"
+
+
+def variant(found: Variant) -> str:
+    dims = ", ".join(f"{name}={size}" for name, size in found.dims.items())
+    placed = f"{found.npu_share:.1%} in {plural(found.npu_partitions, 'partition')}"
+    score = None if found.snr_db is None else decibels(found.snr_db)
+    return f"{found.file or dims}: " + ", ".join(filter(None, [placed, found.status, score]))
 
 
 def rewrite(found: Rewrite) -> str:

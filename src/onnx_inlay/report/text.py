@@ -18,6 +18,8 @@ def overview(plan: Plan, *, short: bool = False) -> str:
     target = plan.target
     lines = [] if short else [_clip(f"{plan.model} on {target.soc} (SDK {target.sdk_version})")]
     lines += map(_wrap, [phrases.verdict(plan), phrases.verification(plan), *phrases.notes(plan)])
+    variants = [[_clip(f"  {phrases.variant(variant)}")] for variant in plan.variants]
+    lines += _section("Variants, of which the first is described here", variants, len(variants))
     lines += _section("Blockers", [_blocker(blocker) for blocker in plan.blockers], most)
     fusions = [
         [_clip(f"  {kind}: {counts}")] for kind, counts in phrases.fusion_counts(plan).items()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import onnxruntime as ort
 
 from onnx_inlay import memory
-from onnx_inlay.artifact.manifest import Manifest
+from onnx_inlay.artifact.manifest import SHARED_NEEDS_A_DEVICE, Manifest
 from onnx_inlay.errors import ArtifactError, ModelError
 from onnx_inlay.formats.source import Source, StrPath
 from onnx_inlay.ort.errors import explain_refusal, is_ort_error, plain_message, wants_custom_ops
@@ -171,6 +171,10 @@ class Loader:
         contexts = sum(size for name, (size, _) in manifest.files.items() if name.endswith(".bin"))
         copies = {**route.layout.copies, "NPU contexts, which the plugin loads itself": contexts}
         route = route._replace(layout=route.layout._replace(copies=copies))
+        if manifest.shared:
+            if not target_named(manifest.target, manifest.soc).on_a_device():
+                raise ArtifactError(f"{source.name} {SHARED_NEEDS_A_DEVICE}")
+            route = route._replace(entries={**route.entries, "ep.share_ep_contexts": "1"})
         options, hint = None, "Compile it again."
         if manifest.contexts and not self._caller.has_providers:
             target = target_named(manifest.target, manifest.soc)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
+from onnx_inlay.artifact.manifest import Manifest, VariantFile
 from onnx_inlay.formats.source import Source, StrPath
 from onnx_inlay.ort.sessions import CONTEXT_PATH, WEIGHTS_FOLDER
 from onnx_inlay.runtime import entries
@@ -53,6 +54,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         self._prepack, self._kwargs = prepack, kwargs
         self._loaded: Loaded | None = None
         self._borrow = True
+        self._variants: list[tuple[VariantFile, InferenceSession | None]] = []
         base_dir = base_dir or entry(sess_options, WEIGHTS_FOLDER) or None
         if isinstance(path_or_bytes, str | os.PathLike):
             self._source = Source.from_file(path_or_bytes, base_dir)
@@ -82,11 +84,49 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
         """As stock's. The first run also hands back the scratch memory that packing left."""
+        if (variant := self._variant_for(input_feed)) is not self:
+            return variant.run(output_names, input_feed, run_options)
         if self._arena_is_stale and run_options is None:
             # Later runs get one planned block, so what the arena holds by then is never used again.
             self._arena_is_stale, run_options = False, ort.RunOptions()
             run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         return super().run(output_names, input_feed, run_options)
+
+    def run_with_ort_values(
+        self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
+    ) -> Any:
+        variant = self._variant_for(input_dict_ort_values)
+        return ort.InferenceSession.run_with_ort_values(
+            variant, output_names, input_dict_ort_values, run_options
+        )
+
+    def run_async(self, output_names: Any, input_feed: Any, *args: Any, **kwargs: Any) -> Any:
+        variant = self._variant_for(input_feed)
+        return ort.InferenceSession.run_async(variant, output_names, input_feed, *args, **kwargs)
+
+    def _variant_for(self, feed: Any) -> "InferenceSession":
+        if not self._variants:
+            return self
+        from onnx_inlay.runtime.variants import variant_for
+
+        index = variant_for(feed, [listed for listed, _ in self._variants])
+        return self._variants[index][1] or self
+
+    def _open_variants(self, manifest: str, providers: Any, provider_options: Any) -> None:
+        """All at once, so that they are from one compile whatever happens to the folder later."""
+        listed = Manifest.loads(manifest, self._source.name).variants
+        if listed and self._source.folder is not None:
+            keywords: dict[str, Any] = {
+                "cache": self._cache,
+                "prepack": self._prepack,
+                **self._kwargs,
+            }
+            given = self._sess_options_initial, providers, provider_options
+            others = [
+                InferenceSession(self._source.folder / v.file, *given, **keywords)
+                for v in listed[1:]
+            ]
+            self._variants = list(zip(listed, [None, *others], strict=True))
 
     def memory_report(self) -> "MemoryReport":
         """How many bytes of weights are mapped, borrowed and copied, and why any were copied."""
@@ -156,6 +196,8 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         settings = self._loaded.caller.settings
         self._arena_is_stale = self._loaded.cache != "unused" and settings.has_own_arena
         self._asked_providers = providers, provider_options
+        if manifest := self._loaded.summary.manifest:
+            self._open_variants(manifest, providers, provider_options)
 
 
 def _reopen(

@@ -91,6 +91,23 @@ class Target(Protocol):
     def highest_rank(self) -> int:
         """Of most ops' tensors. It guides advice and rules, and decides nothing."""
 
+    @property
+    def largest_context(self) -> int:
+        """The bytes of weights that one partition may have."""
+
+    @property
+    def takes_attention(self) -> bool:
+        """Is attention with a cache meant to run on it?"""
+
+    def with_attention(self) -> "Target":
+        """The same target, but that it is."""
+
+    def genai_provider(self) -> dict[str, dict[str, str]]:
+        """Its entry in the `provider_options` of a `genai_config.json`."""
+
+    def on_a_device(self) -> bool:
+        """Does this machine have the real thing?"""
+
     def objection(self, refusal: str) -> Objection: ...
 
     def check(self) -> Host:
@@ -101,6 +118,11 @@ class Target(Protocol):
 
     def build(self, piece: Skeleton, output: Path) -> list[Group]:
         """Write an EPContext model, side files beside it. Returns the fusions really built."""
+
+    def build_together(
+        self, pieces: Sequence[Skeleton], outputs: Sequence[Path], feeds: Sequence[Sequence[Feed]]
+    ) -> list[list[Feed]]:
+        """Build the pieces over one set of weights, and run each on its feeds at once."""
 
     def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
         """Run a built piece or an artifact as a user would. Returns each feed's outputs."""

@@ -93,8 +93,20 @@ class Npu:
         return self._twice(self.target.run, model, feeds)
 
     def run_afresh(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
+        return self.call_afresh(self.target.run, model, feeds)
+
+    def build_together(
+        self, pieces: Sequence[Piece], outputs: Sequence[Path], feeds: Sequence[Sequence[Feed]]
+    ) -> list[list[Feed]]:
+        skeletons = [piece.skeleton for piece in pieces]
+        try:
+            return self.call_afresh(self.target.build_together, skeletons, outputs, feeds)
+        finally:  # the child holds the shared context
+            self._workers.end_idle()
+
+    def call_afresh(self, function: Callable[..., _R], *args: object) -> _R:
         self._workers.end_idle()
-        return self._workers.call_within(self._patience, self.target.run, model, feeds)
+        return self._workers.call_within(self._patience, function, *args)
 
     def key(self, kind: str, *parts: object) -> str:
         """Name something in the cache that depends on the target's software."""

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from onnx_inlay.compiler.execution.cpu import Cpu
+from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE, Graph
 from onnx_inlay.compiler.ir.pieces import Piece, cut_out
@@ -11,6 +12,7 @@ from onnx_inlay.compiler.job import Policy
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.placement import Placement
 from onnx_inlay.compiler.partition.scheduling import solve, whole_groups
+from onnx_inlay.compiler.partition.size_limit import split
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Demotion, Reason
 from onnx_inlay.errors import CompileError
@@ -50,7 +52,7 @@ def cycles(graph: Graph, placement: Placement) -> Demotion | None:
     return Demotion(graph.names(nodes), _CYCLE) if nodes else None
 
 
-def cut(prepared: Prepared, placement: Placement, policy: Policy, cpu: Cpu) -> Cut:
+def cut(prepared: Prepared, placement: Placement, policy: Policy, devices: Devices) -> Cut:
     graph, on_cpu = prepared.graph, dict(placement.on_cpu)
     groups, live = whole_groups(graph, placement), set(graph.live)
     while True:  # giving a partition back can leave a Q or DQ node at a new cut
@@ -58,10 +60,21 @@ def cut(prepared: Prepared, placement: Placement, policy: Policy, cpu: Cpu) -> C
         solved = solve(graph, live - on_cpu.keys(), groups)
         turns = (Turn(on_npu, sorted(live.intersection(nodes))) for on_npu, nodes in solved.turns)
         result = Cut(prepared, placement, [turn for turn in turns if turn.nodes], on_cpu)
-        given_back = _unpaid(graph, result.npu_partitions, policy, cpu)
+        given_back = _unpaid(graph, result.npu_partitions, policy, devices.cpu)
         if not given_back:
-            return result
+            limit = devices.npu.target.largest_context
+            return result._replace(partitions=_within(graph, result.partitions, groups, limit))
         on_cpu |= given_back
+
+
+def _within(
+    graph: Graph, turns: Sequence[Turn], groups: Sequence[list[int]], limit: int
+) -> list[Turn]:
+    return [
+        Turn(on_npu, part)
+        for on_npu, nodes in turns
+        for part in (split(graph, nodes, groups, limit) if on_npu else [nodes])
+    ]
 
 
 def _converters(graph: Graph, placement: Placement, on_cpu: Collection[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """Why a node is on the CPU, and what its owner could do about it."""
 
+import re
 import shlex
 from collections.abc import Collection
 
@@ -75,7 +76,9 @@ def refused(graph: Graph, node: int, refusal: str, target: Target) -> Reason:
     values = [graph.values[name] for name in (*graph.reads[node], *graph.writes[node])]
     data = values[0]
     objection = target.objection(refusal)
-    if objection == "op":
+    if op_type == "GroupQueryAttention" and not target.takes_attention:
+        step = "Pass --attention npu. A long cache then takes the NPU's memory, and may be slower."
+    elif objection == "op":
         step = f"Write {op_type} with other ops, {_TO_THE_ENDS}"
     elif objection == "variable input":
         step = f"Make the input that the plugin names a constant, {_TO_THE_ENDS}"
@@ -171,6 +174,28 @@ def _switches(graph: Graph, index: int) -> list[str]:
     inputs = [v.name for v in graph.model.graph.input if v.name in {*read, node.input[0]}]
     small = all(graph.values[name].elements <= _LARGEST_SWITCH for name in inputs)
     return inputs if small else []
+
+
+def frozen_caches(graph: Graph) -> list[str]:
+    """A warning if an output is an input that has grown, and the input's size is fixed."""
+    inputs = {value.name for value in graph.model.graph.input if graph.values[value.name].fixed}
+    for output in (name for name in sorted(graph.outputs) if name in graph.producer):
+        maker = graph.producer[output]
+        op_type, after = graph.nodes[maker].op_type, graph.values[output].dims
+        for name in graph.reads[maker] if op_type == "Concat" or "Attention" in op_type else ():
+            before = graph.values[name].dims
+            changes = [b - a for a, b in zip(before, after, strict=False) if a != b]
+            is_cache = (
+                name in inputs
+                and len(before) == len(after) > 2
+                and re.search("past|cache|kv", name)
+            )
+            if is_cache and len(changes) == 1 and changes[0] > 0:
+                return [
+                    f"The cache {name!r} grows with each token, but is compiled at one length, so "
+                    "this serves one position. Compile its genai folder, with --context."
+                ]
+    return []
 
 
 def op_types(graph: Graph, nodes: Collection[int]) -> str:

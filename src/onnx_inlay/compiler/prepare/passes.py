@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx_inlay.compiler.ir import order
 from onnx_inlay.compiler.ir.graph import Graph, Value
-from onnx_inlay.compiler.prepare import constants, labels, shapes
+from onnx_inlay.compiler.prepare import constants, labels, shapes, weights
 from onnx_inlay.compiler.prepare.optimise import optimised
 from onnx_inlay.compiler.prepare.tracing import trace
 from onnx_inlay.errors import InputError, ModelError
@@ -17,7 +17,7 @@ from onnx_inlay.formats.elements import byte_size
 from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.outline import SMALLEST_WEIGHT
 from onnx_inlay.formats.schema import GraphProto, ModelProto, Shape, TensorProto
-from onnx_inlay.formats.source import Skeleton, Source, map_file
+from onnx_inlay.formats.source import Skeleton, Source
 from onnx_inlay.formats.writer import write_weights
 from onnx_inlay.ort.errors import explain_refusal, is_ort_error, plain_message
 from onnx_inlay.ort.sessions import Feed
@@ -34,9 +34,13 @@ def write_prepared(
     sizes: Sizes,
     bake: Sequence[str],
     as_written: str | None,
+    earlier: Mapping[str, weights.Place],
     folder: Path,
 ) -> dict[str, Any]:
-    """Returns what is known about the result. `as_written` is a reason not to optimise."""
+    """Returns what is known about the result. `as_written` is a reason not to optimise.
+
+    `earlier` has the weights that another entry holds already.
+    """
     source = Source.from_file(path, base_dir)
     source.name = name
     if as_written is None:
@@ -75,11 +79,21 @@ def write_prepared(
     values = shapes.infer_values(model, folder)
     if _restore_outputs(model.graph, declared, values):
         values = shapes.infer_values(model, folder)
+    tensors = model.graph.initializer
+    contents = {t.name: weights.content_digest(t, folder) for t in tensors if t.external_data}
+    digests = {tensor.name: _digest(tensor, contents.get(tensor.name)) for tensor in tensors}
+    places = weights.compact(model, folder, contents, earlier)
     (folder / MODEL).write_bytes(model.SerializeToString())
-    digests = {tensor.name: _digest(tensor, folder) for tensor in model.graph.initializer}
     provenance = trace(source_nodes, labelled, Graph(model, folder, values, digests))
     traced = {"origins": provenance.origins, "folded": list(provenance.folded.items())}
-    return {"values": values, "digests": digests, "notes": notes, "source": source_nodes, **traced}
+    return {
+        "values": values,
+        "digests": digests,
+        "notes": notes,
+        "places": places,
+        "source": source_nodes,
+        **traced,
+    }
 
 
 def _refusal(model: ModelProto, folder: Path) -> str | None:
@@ -160,10 +174,7 @@ def _hoist_constants(graph: GraphProto) -> None:
             graph.initializer[-1].name, node.output[0] = node.output[0], ""
 
 
-def _digest(tensor: TensorProto, folder: Path) -> str:
-    place = {entry.key: entry.value for entry in tensor.external_data}
-    if not place:
+def _digest(tensor: TensorProto, content: str | None) -> str:
+    if content is None:
         return digest(tensor.SerializeToString())
-    start, length = int(place["offset"]), int(place["length"])
-    content = digest(map_file(folder / place["location"])[start : start + length])
     return digest(f"{tensor.data_type} {tensor.dims} {content}".encode())

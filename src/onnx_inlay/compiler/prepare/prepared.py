@@ -1,5 +1,6 @@
 """Get a model's prepared form, from the cache where possible."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from onnx_inlay.compiler.ir.provenance import Provenance, SourceNode
 from onnx_inlay.compiler.job import Job
 from onnx_inlay.compiler.prepare.observed_sizes import observe_sizes
 from onnx_inlay.compiler.prepare.passes import MODEL, write_prepared
+from onnx_inlay.compiler.prepare.weights import locate
 from onnx_inlay.compiler.recipe import Recipe
 from onnx_inlay.errors import ModelError
 from onnx_inlay.feeds.interface import Sizes
@@ -66,23 +68,36 @@ class Preparer:
         contents = [self._store.fingerprint(file) for file in job.stamps]
         constants = {name: (a.shape, digest(a.tobytes())) for name, a in job.constants.items()}
         name = key("prepared", _LAYOUT, contents, constants, choices, ort.__version__)
+        # The first form that is prepared of a model holds the weights for all later ones.
+        note = key("holder", _LAYOUT, contents)
+        holder = self._store.get(self._store.recall(note) or name)
+        mark = holder and [holder.folder.name, digest(json.dumps(holder.data["places"]).encode())]
+        if (old := self._store.get(name)) and old.data["holder"] not in (None, mark):
+            self._store.discard(old.folder)
 
         def make(folder: Path) -> Any:
             place = source.path, source.folder, source.name
             try:
-                return self._cpu.call(write_prepared, *place, job.constants, *choices, folder)
+                earlier = holder.data["places"] if holder else {}
+                made = self._cpu.call(
+                    write_prepared, *place, job.constants, *choices, earlier, folder
+                )
+                return made | {"holder": mark}
             finally:  # or the entry could hold one model under the name of another
                 job.refuse_changed_files()
 
         job.refuse_changed_files()
         entry = cache.entry(self._store, name, source.given, make)
         data = entry.data
+        if data["holder"] is None and holder is None:
+            self._store.remember(note, name)
         values = {
             name: Value(kind, None if shape is None else tuple(shape))
             for name, (kind, shape, _) in data["values"].items()
         }
         model = schema.parse((entry.folder / MODEL).read_bytes())
-        graph = Graph(model, entry.folder, values, data["digests"])
+        locate(model, name, data["holder"] and data["holder"][0])
+        graph = Graph(model, entry.folder.parent, values, data["digests"])
         source_nodes = [SourceNode(*node) for node in data["source"]]
         provenance = Provenance(source_nodes, data["origins"], dict(data["folded"]))
         return Prepared(graph, provenance, data["notes"] + observe_sizes(job, graph, self._cpu))

@@ -67,7 +67,10 @@ class _Proposer:
 
     def propose(self, rule: Rule, trouble: Trouble) -> Rewrite | None:
         graph = self._prepared.graph
-        if trouble.kind == "range" and not rule.for_range:
+        if (trouble.kind == "range" and not rule.for_range) or trouble.rule not in (
+            None,
+            rule.name,
+        ):
             return None
         if not self._removed.isdisjoint(graph.names(trouble.nodes)):
             return None
@@ -107,7 +110,16 @@ class _Proposer:
         user_nodes = self._prepared.user_nodes(graph.only_live(removed))
         exact = rule.exact and op.exact
         others = frozenset(graph.names(trouble.nodes)).difference(edit.removed)
-        return Rewrite(rule.name, edit, user_nodes, trouble.why, exact, lineage | {step}, others)
+        return Rewrite(
+            rule.name,
+            edit,
+            user_nodes,
+            trouble.why,
+            exact,
+            lineage | {step},
+            others,
+            trouble.kind in ("fault", "accuracy"),
+        )
 
     def _claim(self, edit: Edit, removed: list[int]) -> bool:
         """Edits of one round must not remove each other's nodes, or values that the other reads."""

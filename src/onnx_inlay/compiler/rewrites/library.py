@@ -53,7 +53,7 @@ RULES = (
     layer_norms.add_then_norm,
     attention.rotary_by_halves,
     attention.multi_head_attention,
-    attention.attention_without_cache,
+    attention.group_query_attention,
     einsum.einsum_as_matmul,
     fourier.dft_as_matmul,
     fourier.stft_as_matmul,

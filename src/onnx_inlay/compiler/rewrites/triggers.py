@@ -20,6 +20,8 @@ class Trouble(NamedTuple):
     kind: Literal["refusal", "fault", "range", "accuracy"]
     nodes: Sequence[int]
     why: str
+    rule: str | None = None
+    """The only one to try, if it is known."""
 
 
 def refusals(graph: Graph, placement: Placement, pinned: Collection[str]) -> list[Trouble]:

@@ -97,14 +97,18 @@ class Trials:
         inputs: Inputs,
         standard: Standard,
         coarseness: float = 0,
+        actual: Sequence[Feed] | None = None,
     ) -> dict[str, Verdict]:
-        """A verdict on each output. Raises `ChildError` if the CPU rejects the inputs."""
+        """A verdict on each output, from a run of its own unless given the `actual` outputs.
+
+        Raises `ChildError` if the CPU rejects the inputs.
+        """
         piece = side_by_side(self.graph, parts, exposed)
         feeds = inputs.feeds_for(piece)
         content = [digest(array.tobytes()) for feed in feeds for array in feed.values()]
-        settings = self._npu.host(), repr(standard), round(coarseness)
+        settings = self._npu.host(), repr(standard), f"{coarseness:.0f}"
         note = self._npu.key("verdicts", piece.digest, content, settings)
-        if (passed := self._store.recall(note)) is not None:
+        if actual is None and (passed := self._store.recall(note)) is not None:
             return {name: Verdict("right", Score(overall=score)) for name, score in passed.items()}
         comparer = Comparer(self.graph, parts, self.arithmetic, forgives_fits=standard is FEW_NODES)
         wanted = [*piece.outputs, *comparer.witnesses(piece.outputs)]
@@ -115,12 +119,12 @@ class Trials:
                 return self._on_cpu(piece, feeds, names, noise)
             return None
 
-        results = expected, self.run(piece, feeds)
+        results = expected, actual or self.run(piece, feeds)
         found = judge(comparer, piece.outputs, results, simulate, standard, coarseness)
         for name in self._past_the_range(parts, piece, feeds):
             if name in found and found[name].outcome == "wrong":
                 found[name] = found[name]._replace(outcome="rounding")
-        if all(verdict.outcome == "right" for verdict in found.values()):
+        if actual is None and all(verdict.outcome == "right" for verdict in found.values()):
             self._store.remember(note, {name: v.score.overall for name, v in found.items()})
         return found
 

@@ -76,7 +76,9 @@ class Verifier:
         if probed.faults:
             return self._cure(recipe, probed.faults)
         coarseness = _coarseness(probed)
-        is_whole = len(cut.partitions) == len(cut.npu_partitions) == 1 and not probed.untried
+        # The artifact's own run is the check of a partition that nothing on the NPU or CPU follows.
+        is_last = len(cut.npu_partitions) == 1 and cut.partitions[-1].accelerated
+        is_whole = is_last and not probed.untried and not end.answers.random
         scores, faults = ([], []) if is_whole else self._partitions(coarseness)
         if faults:
             return self._cure(recipe, faults)
@@ -195,7 +197,7 @@ class Verifier:
         return self._end.worst_against(self._end.reference.values(self._end.names), outputs)
 
     def _harmless(self, parts: Parts) -> bool:
-        """Would moving these parts gain less than three decibels, or nothing that matters?"""
+        """Would moving these parts gain less than six decibels, or nothing that matters?"""
         impact = self._impact(parts)
         if UNHARMED.met_by(impact):
             return True
@@ -203,7 +205,8 @@ class Verifier:
             now = self._end.worst_against(self._end.answers.outputs, self._outputs)
         except ChildError:
             return False
-        return impact.agreement == 1 and impact.overall > now.overall + 3
+        share_of_the_error = 10 ** ((now.overall - impact.overall) / 10)
+        return impact.agreement == 1 and share_of_the_error < 0.75
 
     def _cure(self, recipe: Recipe, faults: Sequence[Fault]) -> Recipe:
         self._progress(f"finding the cause: {faults[0].symptom.detail}", 0, 1)

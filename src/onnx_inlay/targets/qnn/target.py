@@ -1,10 +1,11 @@
 """The `Target` protocol on the real plugin."""
 
+import copy
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnxruntime as ort
@@ -26,6 +27,8 @@ class Qnn:
     name = "qnn"
     arithmetic = Arithmetic("fp16", "float16", largest_integer=2**31 - 1, weight_bits=8)
     highest_rank = 5
+    largest_context = 3 << 30  # a context must fit in about 3.5 GB, its own buffers included
+    takes_attention = False
 
     def __init__(self, soc: str | int) -> None:
         self.soc, self._number = find_chip(soc)
@@ -39,7 +42,21 @@ class Qnn:
 
     @property
     def cache_key(self) -> str:
-        return f"onnxruntime-qnn {plugin.package().__version__}"
+        return (
+            f"onnxruntime-qnn {plugin.package().__version__}"
+            + ", with attention" * self.takes_attention
+        )
+
+    def with_attention(self) -> Self:
+        other = copy.copy(self)
+        other.takes_attention = True
+        return other
+
+    def genai_provider(self) -> dict[str, dict[str, str]]:
+        return {"QNN": {"backend_type": "htp", "soc_model": str(self._number)}}
+
+    def on_a_device(self) -> bool:
+        return bool(plugin.devices()[0].device.type == ort.OrtHardwareDeviceType.NPU)
 
     def objection(self, refusal: str) -> Objection:
         return log_parser.objection(refusal)
@@ -55,8 +72,7 @@ class Qnn:
                 self.run(built, [{"x": np.zeros((1, 8), np.uint8)}])
             except Exception:
                 return "compile-only"
-        on_npu = plugin.devices()[0].device.type == ort.OrtHardwareDeviceType.NPU
-        return "npu" if on_npu else "emulator"
+        return "npu" if self.on_a_device() else "emulator"
 
     def survey(self, piece: Skeleton) -> list[Group]:
         options = self._options(piece)
@@ -87,18 +103,28 @@ class Qnn:
 
     def build(self, piece: Skeleton, output: Path) -> list[Group]:
         trace = output.with_name("qnn_op_trace.json")
-        options = self._options(
-            piece, enable_framework_op_trace="1", framework_op_trace_dir=str(trace.parent)
-        )
-        options.add_session_config_entry("ep.context_enable", "1")
-        options.add_session_config_entry(CONTEXT_PATH, str(output))
-        options.add_session_config_entry("ep.context_model_external_initializers_file_name", "cpu")
+        tracing = {"enable_framework_op_trace": "1", "framework_op_trace_dir": str(trace.parent)}
+        options = _saving(self._options(piece, **tracing), output)
         ort.InferenceSession(piece.model, options, enable_fallback=False)
         if not trace.exists():  # the plugin took nothing
             return []
         fusions = log_parser.fusions_in_trace(json.loads(trace.read_bytes()))
         trace.unlink()
         return fusions
+
+    def build_together(
+        self, pieces: Sequence[Skeleton], outputs: Sequence[Path], feeds: Sequence[Sequence[Feed]]
+    ) -> list[list[Feed]]:
+        sessions = []
+        for index, (piece, output) in enumerate(zip(pieces, outputs, strict=True)):
+            options = _saving(self._options(piece), output)
+            options.add_session_config_entry("ep.share_ep_contexts", "1")
+            # The graphs in one context are found by their nodes' names.
+            options.add_session_config_entry("ep.context_node_name_prefix", f"piece{index}")
+            if index == len(pieces) - 1:
+                options.add_session_config_entry("ep.stop_share_ep_contexts", "1")
+            sessions.append(ort.InferenceSession(piece.model, options, enable_fallback=False))
+        return [run_feeds(session, own) for session, own in zip(sessions, feeds, strict=True)]
 
     def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
         options = ort.SessionOptions()
@@ -112,6 +138,8 @@ class Qnn:
 
     def _options(self, piece: Skeleton, **settings: str) -> Any:
         options = literal_options(piece)
+        if self.takes_attention:
+            settings["op_affinity"] = str(Path(__file__).with_name("attention_on_htp.json"))
         # By default the plugin hands a graph's outer Q and DQ nodes back, which splits units.
         self.attach(options, {plugin.PROVIDER: {"offload_graph_io_quantization": "0", **settings}})
         return options
@@ -121,6 +149,13 @@ class Qnn:
             f"the QNN plugin cannot start for chip {self.soc}: {cause}. {KNOWN_CHIPS}. "
             "If yours is one, run `pip install --force-reinstall onnxruntime-qnn`."
         )
+
+
+def _saving(options: Any, output: Path) -> Any:
+    options.add_session_config_entry("ep.context_enable", "1")
+    options.add_session_config_entry(CONTEXT_PATH, str(output))
+    options.add_session_config_entry("ep.context_model_external_initializers_file_name", "cpu")
+    return options
 
 
 def _trial_model() -> bytes:

@@ -54,9 +54,9 @@ def multi_head_attention(node: Node, op: Builder) -> Replacement:
 
 
 @rule("GroupQueryAttention")
-def attention_without_cache(node: Node, op: Builder) -> Replacement:
-    """Over a whole prompt. With a cache it is left alone: `--attention` decides that."""
-    plain = {
+def group_query_attention(node: Node, op: Builder) -> Replacement:
+    """Over a whole prompt, or with `--attention npu` over a cache of fixed length."""
+    known = {
         "query",
         "key",
         "value",
@@ -65,35 +65,58 @@ def attention_without_cache(node: Node, op: Builder) -> Replacement:
         "cos_cache",
         "sin_cache",
     }
-    require(_given(node) <= plain, "no cache")
+    require(_given(node) <= {*known, "past_key", "past_value"}, "no other inputs")
     heads, groups, (batch, length, _) = (
         node.get("num_heads"),
         node.get("kv_num_heads"),
         node.x.shape,
     )
-    require(set(np.ravel(node.get("seqlens_k"))) == {length - 1}, "sequences without padding")
     if node.input("key"):
         counts = zip(node.inputs, (heads, groups, groups), strict=False)
         query, key, value = (_heads(op, x, count) for x, count in counts)
     else:
         packed, ends = _heads(op, node.x, heads + 2 * groups), np.cumsum([0, heads, groups, groups])
         query, key, value = (take(op, packed, 1, range(*ends[n : n + 2])) for n in range(3))
+    positions = _positions(node, op)
     if node.get("do_rotary"):
         tables = (node.required(name) for name in ("cos_cache", "sin_cache"))
-        cos, sin = (op.constant(table.value[None, :length]) for table in tables)
+        rows = (op.Gather(table, reshape(op, positions, [length]), axis=0) for table in tables)
+        cos, sin = (reshape(op, picked, [1, *picked.shape]) for picked in rows)
         query, key = (
             _rotated(op, x, cos, sin, node.get("rotary_interleaved")) for x in (query, key)
         )
+    places = np.arange(node.required("past_key").shape[2] if node.input("past_key") else length)
+    op.afford(heads // groups * length * len(places))
+    if node.input("past_key"):
+        written = op.Transpose(cast(op, op.Equal(positions, places), key.dtype))
+        kept = 1.0 - op.ReduceSum(written, axes=[1], keepdims=1)
+        key = node.required("past_key") * kept + written @ key
+        value = node.required("past_value") * kept + written @ value
     # The queries that share a key are stacked, which saves copying the keys.
     stacked = reshape(op, query, [batch, groups, heads // groups * length, query.shape[3]])
     scores = _scores(node, op, stacked, key)
     if cap := node.get("softcap"):
         scores = op.Tanh(scores / cap) * cap
-    op.afford(heads // groups * length**2)
-    age, window = np.arange(length)[:, None] - np.arange(length), node.get("local_window_size", -1)
-    hidden = (age < 0) | ((age >= window) & (window > 0))
-    scores = scores + np.tile(hidden * _MASKED, (heads // groups, 1))
+    stacked_positions = take(op, positions, 0, np.tile(np.arange(length), heads // groups))
+    hidden = op.Less(stacked_positions, places)
+    if (window := node.get("local_window_size", -1)) > 0:
+        hidden = op.Or(hidden, op.Greater(stacked_positions, places + window - 1))
+    scores = scores + cast(op, hidden, scores.dtype) * _MASKED
     return [_attended(node, op, scores, value), key, value]
+
+
+def _positions(node: Node, op: Builder) -> Tensor:
+    """Of each new token, as a column."""
+    (batch, length, _), last = node.x.shape, node.required("seqlens_k")
+    back = np.arange(1 - length, 1)[:, None]
+    if node.input("past_key"):
+        require(op.context.target.takes_attention, "--attention npu")
+        require(
+            batch == 1 and node.required("past_key").shape == node.outputs[1].shape, "a fixed cache"
+        )
+        return reshape(op, last, [1, 1]) + back
+    require(set(last.value.ravel()) == {length - 1}, "sequences without padding")
+    return op.constant(back + length - 1, np.int32)
 
 
 def _given(node: Node) -> set[str]:

@@ -3,20 +3,28 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from onnx_inlay.artifact.manifest import MANIFEST_KEY, Manifest, stored_plan
+from onnx_inlay.artifact.manifest import MANIFEST_KEY, SHARED_NEEDS_A_DEVICE, Manifest, stored_plan
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.artifact.publishing import refuse_overwriting, staged_model
-from onnx_inlay.compiler import driver
-from onnx_inlay.compiler.assembly import store_plan
+from onnx_inlay.compiler import compilation
 from onnx_inlay.compiler.execution.devices import Progress, open_devices
-from onnx_inlay.compiler.job import Checks, Inputs, Policy, read_job, read_job_of, read_original
-from onnx_inlay.compiler.recipe import Recipe
-from onnx_inlay.compiler.stages import Stages
+from onnx_inlay.compiler.job import (
+    Checks,
+    Inputs,
+    Packaging,
+    Policy,
+    read_job_of,
+    read_jobs,
+    read_original,
+)
 from onnx_inlay.compiler.verify.finished import check_artifact
-from onnx_inlay.errors import ArtifactError
+from onnx_inlay.errors import ArtifactError, InputError
+from onnx_inlay.feeds.variants import Dims
 from onnx_inlay.formats.source import Source, StrPath
+from onnx_inlay.llm.config import Decoder, is_genai_folder, read_decoder
+from onnx_inlay.llm.folder import MODEL, compile_folder, static_jobs
 from onnx_inlay.targets import target_named
 from onnx_inlay.targets.protocol import Target
 
@@ -25,7 +33,7 @@ def plan(
     model: StrPath,
     target: Target,
     *,
-    dims: Mapping[str, int | str] | None = None,
+    dims: Dims | None = None,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     inputs: Inputs | None = None,
     cpu: str | Sequence[str] = (),
@@ -33,6 +41,7 @@ def plan(
     keep_idle: bool = False,
     rewrite: bool = True,
     const: Mapping[str, Any] | None = None,
+    attention: Literal["cpu", "npu"] = "cpu",
     timeout: float = 600,
     cache: bool | StrPath = True,
     progress: Progress | None = None,
@@ -42,10 +51,13 @@ def plan(
     The arguments are those of `compile`.
     """
     policy = Policy([cpu] if isinstance(cpu, str) else cpu, max_partitions, keep_idle, rewrite)
-    job = read_job(model, dims, shapes, inputs, const)
-    with open_devices(target, cache, timeout, 1) as devices:
-        stages = Stages(job, policy, Checks(), devices, progress, None)
-        return driver.run(stages, Recipe(job.sizes))
+    report, target = progress or _silent, _placing_attention(target, attention)
+    decoder = _decoder(model, None, None, dims or shapes or inputs or const)
+    variants = [] if decoder else read_jobs(model, dims, shapes, inputs, const)
+    with open_devices(target, cache, timeout, 1) as devices, devices.store.scratch() as scratch:
+        variants = static_jobs(decoder, scratch, devices, report) if decoder else variants
+        done = compilation.settle(variants, policy, Checks(), devices, report)
+    return compilation.listed(done, [None] * len(done))[0]
 
 
 def compile(
@@ -53,7 +65,7 @@ def compile(
     output: StrPath,
     target: Target,
     *,
-    dims: Mapping[str, int | str] | None = None,
+    dims: Dims | None = None,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     inputs: Inputs | None = None,
     cpu: str | Sequence[str] = (),
@@ -61,11 +73,16 @@ def compile(
     keep_idle: bool = False,
     rewrite: bool = True,
     const: Mapping[str, Any] | None = None,
+    attention: Literal["cpu", "npu"] = "cpu",
     verify: bool = True,
     min_snr: float | None = None,
     strict: bool = False,
     save_failures: StrPath | None = None,
     reference: StrPath | None = None,
+    share_weights: bool = False,
+    embed: bool = False,
+    context: int | None = None,
+    prompt_chunk: int | None = None,
     timeout: float = 600,
     jobs: int | None = None,
     cache: bool | StrPath = True,
@@ -74,10 +91,11 @@ def compile(
     """Divide a model between the target and the CPU, verify it, and save it for stock ONNX Runtime.
 
     Args:
-        model: An `.onnx` or `.ort` file.
-        output: Where the artifact goes. Its side files go beside it.
+        model: An `.onnx` or `.ort` file, or an onnxruntime-genai folder.
+        output: Where the artifact goes. Its side files and variants go beside it.
         target: Such as `Qnn(soc="SM8750")`.
-        dims: A size for each named free dimension, or "dynamic" to keep it free.
+        dims: A size for each named free dimension, "dynamic" to keep it free, or a list of
+            sizes for one variant each.
         shapes: Whole shapes by input, for dimensions that have no name.
         inputs: Feeds or `.npz` files to verify with. They also supply dimensions.
         cpu: Globs of node names or op types to keep on the CPU.
@@ -85,28 +103,54 @@ def compile(
         keep_idle: Keep NPU partitions that only move, cast or quantise data.
         rewrite: Give nodes an equivalent form where that keeps them on the NPU.
         const: Values for inputs that become constants. The artifact no longer takes them.
+        attention: Where GroupQueryAttention with a cache runs.
         verify: Compare each partition and the finished artifact with the CPU.
         min_snr: Demand this many decibels of each output.
         strict: Raise `VerificationError` instead of repairing.
         save_failures: A folder for each fault's minimal model and inputs.
         reference: The float model that this one was quantised from, to compare with too.
+        share_weights: Have the variants' NPU partitions use one set of weights.
+        embed: Write each variant as one file, with no side files.
+        context: For a genai folder, the cache's length in tokens.
+        prompt_chunk: For a genai folder, the tokens in one pass over the prompt.
         timeout: Seconds that the target may take over one survey, build or run.
         jobs: How many pieces to build at once. By default one for each CPU, up to four.
         cache: Keep built pieces for later compiles. True, False or a folder.
         progress: Called with a step's name, and how many of how many parts of it are done.
     """
     policy = Policy([cpu] if isinstance(cpu, str) else cpu, max_partitions, keep_idle, rewrite)
-    job, output = read_job(model, dims, shapes, inputs, const), Path(output)
-    original = read_original(reference, job)
-    refuse_overwriting(output, [*job.files, *(original.files if original else ())])
-    failures = Path(save_failures) if save_failures else None
-    checks = Checks(verify, min_snr, strict, failures, original)
+    report, target, output = (
+        progress or _silent,
+        _placing_attention(target, attention),
+        Path(output),
+    )
+    packaging, failures = (
+        Packaging(share_weights, embed),
+        Path(save_failures) if save_failures else None,
+    )
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs
+    if decoder := _decoder(
+        model, context, prompt_chunk, dims or shapes or inputs or const or reference
+    ):
+        refuse_overwriting(output, [decoder.folder])
+        choices = policy, Checks(verify, min_snr, strict, failures), packaging
+        with (
+            open_devices(target, cache, timeout, jobs) as devices,
+            staged_model(output / MODEL) as path,
+        ):
+            return compile_folder(decoder, path, choices, devices, report)
+    variants = read_jobs(model, dims, shapes, inputs, const)
+    original = read_original(reference, variants[0])
+    read = [*variants[0].files, *(original.files if original else ())]
+    refuse_overwriting(output, read)
+    checks = Checks(verify, min_snr, strict, failures, original)
     with open_devices(target, cache, timeout, jobs) as devices, staged_model(output) as path:
-        stages = Stages(job, policy, checks, devices, progress, path)
-        result = driver.run(stages, Recipe(job.sizes))
-        store_plan(path, result)
-    return result
+        done = compilation.settle(variants, policy, checks, devices, report, path)
+        plans = compilation.package(done, path, packaging, devices, report)
+        for variant in plans[0].variants:
+            refuse_overwriting(output.with_name(str(variant.file)), read)
+        compilation.store_plans(plans, path)
+    return plans[0]
 
 
 def verify(
@@ -134,5 +178,32 @@ def verify(
     target = target_named(manifest.target, manifest.soc)
     with open_devices(target, cache, timeout, 1) as devices:
         manifest.check_side_files(compiled, devices.store.fingerprint)
-        report = progress or (lambda *_: None)
+        if manifest.shared and devices.npu.host() != "npu":
+            raise ArtifactError(f"{compiled.name} {SHARED_NEEDS_A_DEVICE}")
+        report = progress or _silent
         return check_artifact(Path(compiled.given), placed, job, original, devices, report)
+
+
+def _decoder(
+    model: StrPath, context: int | None, chunk: int | None, for_a_file: object
+) -> Decoder | None:
+    if not is_genai_folder(Path(model)):
+        if context is not None or chunk is not None:
+            raise InputError("--context and --prompt-chunk are for a genai folder. Use --dim.")
+        return None
+    if for_a_file:
+        raise InputError(
+            "a genai folder takes --context and --prompt-chunk, and no --dim, --shape, --inputs, "
+            "--const or --reference."
+        )
+    return read_decoder(Path(model), context, chunk)
+
+
+def _placing_attention(target: Target, attention: str) -> Target:
+    if attention not in ("cpu", "npu"):
+        raise InputError(f"--attention is {attention!r}. Give cpu or npu.")
+    return target.with_attention() if attention == "npu" else target
+
+
+def _silent(_step: str, _done: int, _total: int) -> None:
+    pass

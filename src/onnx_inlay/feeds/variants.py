@@ -1,0 +1,59 @@
+"""Work out the sets of sizes that a compile is for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from onnx_inlay.errors import InputError
+from onnx_inlay.feeds.interface import Input, Sizes, settle
+from onnx_inlay.ort.sessions import Feed
+
+Dims = Mapping[str, int | str | Sequence[int]]
+
+
+class Choice(NamedTuple):
+    sizes: Sizes
+    feeds: list[int]
+    """The positions of the feeds that have these sizes."""
+
+
+def choices(
+    inputs: Sequence[Input],
+    dims: Dims,
+    shapes: Mapping[str, Sequence[int | str]],
+    feeds: Sequence[Feed],
+) -> list[Choice]:
+    """One for each entry of the lists in `dims`, and for each size among the feeds that fit it."""
+    found: list[Choice] = []
+    misfits: dict[int, InputError] = {}
+    for row in _rows(dims):
+        fitting: list[Choice] = []
+        for position, feed in enumerate(feeds):
+            try:
+                _add(fitting, Choice(settle(inputs, row, shapes, [feed]), [position]))
+            except InputError as error:
+                misfits.setdefault(position, error)
+        for choice in fitting or [Choice(settle(inputs, row, shapes, []), [])]:
+            _add(found, choice)
+    for position in misfits.keys() - {position for choice in found for position in choice.feeds}:
+        raise misfits[position]
+    return found
+
+
+def _rows(dims: Dims) -> list[dict[str, Any]]:
+    lists = {
+        name: list(sizes) for name, sizes in dims.items() if isinstance(sizes, list | tuple | range)
+    }
+    lengths = {len(sizes) for sizes in lists.values()} - {1}
+    if len(lengths) > 1 or 0 in lengths:
+        given = ", ".join(f"{len(sizes)} for {name}" for name, sizes in lists.items())
+        raise InputError(f"lists of sizes go together, and these have {given}. Give each as many.")
+    rows = range(max(lengths, default=1))
+    return [{**dims, **{n: sizes[row % len(sizes)] for n, sizes in lists.items()}} for row in rows]
+
+
+def _add(found: list[Choice], new: Choice) -> None:
+    for choice in found:
+        if choice.sizes.shapes == new.sizes.shapes:
+            choice.feeds.extend(position for position in new.feeds if position not in choice.feeds)
+            return
+    found.append(new)

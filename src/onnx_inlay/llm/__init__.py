@@ -1,0 +1,1 @@
+"""An onnxruntime-genai folder in, and one out."""
