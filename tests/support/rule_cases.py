@@ -459,7 +459,7 @@ def definition(net, rng):
         [
             lambda: net.Celu(x, alpha=rng.uniform(0.5, 2)),
             lambda: net.Shrink(x, lambd=rng.random()),
-            lambda: net.MeanVarianceNormalization(x, axes=[2, 3]),
+            lambda: net.ThresholdedRelu(x, alpha=rng.random()),
             lambda: net.Attention(x, x, x, is_causal=rng.randint(0, 1)),
             lambda: net.AffineGrid(net.input((2, 2, 3), "theta"), ints(2, 1, *sizes(rng, 2, 2))),
         ]
