@@ -15,10 +15,12 @@ from onnx_inlay.errors import (
     TargetError,
     VerificationError,
 )
+from onnx_inlay.forking import no_forking
 
 if TYPE_CHECKING:
     from onnx_inlay.api import compile, plan, verify
     from onnx_inlay.artifact.plan import Plan
+    from onnx_inlay.runtime.adoption import install, uninstall
     from onnx_inlay.runtime.report import MemoryReport
     from onnx_inlay.runtime.session import InferenceSession
     from onnx_inlay.solver import Partitioning, partition
@@ -41,8 +43,10 @@ __all__ = [
     "VerificationError",
     "__version__",
     "compile",
+    "install",
     "partition",
     "plan",
+    "uninstall",
     "verify",
 ]
 
@@ -54,8 +58,10 @@ _HOMES = {
     "Plan": "artifact.plan",
     "Qnn": "targets.qnn",
     "compile": "api",
+    "install": "runtime.adoption",
     "partition": "solver",
     "plan": "api",
+    "uninstall": "runtime.adoption",
     "verify": "api",
 }
 
@@ -64,7 +70,8 @@ if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
     def __getattr__(name):
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        with no_forking():
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,15 +13,15 @@ from onnx_inlay.compiler import compilation
 from onnx_inlay.compiler.execution.devices import Progress, open_devices
 from onnx_inlay.compiler.job import (
     Checks,
-    Inputs,
     Packaging,
     Policy,
-    read_job_of,
     read_jobs,
+    read_jobs_of,
     read_original,
 )
-from onnx_inlay.compiler.verify.finished import check_artifact
+from onnx_inlay.compiler.verify.finished import check_artifact, combined
 from onnx_inlay.errors import ArtifactError, InputError
+from onnx_inlay.feeds.given import Inputs
 from onnx_inlay.feeds.variants import Dims
 from onnx_inlay.formats.source import Source, StrPath
 from onnx_inlay.llm.config import Decoder, is_genai_folder, read_decoder
@@ -79,6 +80,8 @@ def compile(
     strict: bool = False,
     save_failures: StrPath | None = None,
     reference: StrPath | None = None,
+    min_share: float | None = None,
+    require_verified: bool = False,
     share_weights: bool = False,
     embed: bool = False,
     context: int | None = None,
@@ -97,7 +100,7 @@ def compile(
         dims: A size for each named free dimension, "dynamic" to keep it free, or a list of
             sizes for one variant each.
         shapes: Whole shapes by input, for dimensions that have no name.
-        inputs: Feeds or `.npz` files to verify with. They also supply dimensions.
+        inputs: Feeds, or files or folders of them, to verify with. They also supply dimensions.
         cpu: Globs of node names or op types to keep on the CPU.
         max_partitions: Keep only this many NPU partitions: those with the most compute.
         keep_idle: Keep NPU partitions that only move, cast or quantise data.
@@ -109,6 +112,8 @@ def compile(
         strict: Raise `VerificationError` instead of repairing.
         save_failures: A folder for each fault's minimal model and inputs.
         reference: The float model that this one was quantised from, to compare with too.
+        min_share: Fail if less of the compute than this, from 0 to 1, is on the NPU.
+        require_verified: Fail unless the status is "verified".
         share_weights: Have the variants' NPU partitions use one set of weights.
         embed: Write each variant as one file, with no side files.
         context: For a genai folder, the cache's length in tokens.
@@ -119,31 +124,25 @@ def compile(
         progress: Called with a step's name, and how many of how many parts of it are done.
     """
     policy = Policy([cpu] if isinstance(cpu, str) else cpu, max_partitions, keep_idle, rewrite)
-    report, target, output = (
-        progress or _silent,
-        _placing_attention(target, attention),
-        Path(output),
-    )
-    packaging, failures = (
-        Packaging(share_weights, embed),
-        Path(save_failures) if save_failures else None,
-    )
+    report, target = progress or _silent, _placing_attention(target, attention)
+    output, packaging = Path(output), Packaging(share_weights, embed)
+    failures = Path(save_failures) if save_failures else None
+    checks = Checks(verify, min_snr, strict, failures, None, min_share, require_verified)
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs
-    if decoder := _decoder(
-        model, context, prompt_chunk, dims or shapes or inputs or const or reference
-    ):
+    for_a_file = dims or shapes or inputs or const or reference
+    if decoder := _decoder(model, context, prompt_chunk, for_a_file):
         refuse_overwriting(output, [decoder.folder])
-        choices = policy, Checks(verify, min_snr, strict, failures), packaging
         with (
             open_devices(target, cache, timeout, jobs) as devices,
             staged_model(output / MODEL) as path,
         ):
-            return compile_folder(decoder, path, choices, devices, report)
+            return compile_folder(decoder, path, (policy, checks, packaging), devices, report)
+
     variants = read_jobs(model, dims, shapes, inputs, const)
     original = read_original(reference, variants[0])
     read = [*variants[0].files, *(original.files if original else ())]
     refuse_overwriting(output, read)
-    checks = Checks(verify, min_snr, strict, failures, original)
+    checks = replace(checks, original=original)
     with open_devices(target, cache, timeout, jobs) as devices, staged_model(output) as path:
         done = compilation.settle(variants, policy, checks, devices, report, path)
         plans = compilation.package(done, path, packaging, devices, report)
@@ -167,21 +166,31 @@ def verify(
 
     The result's `status` is "verified", "inconclusive" or "failed". The keywords are `compile`'s.
     """
-    compiled = Source.from_file(artifact)
-    stored = stored_plan(compiled)
-    if stored is None:
-        raise ArtifactError(f"{compiled.name} is not an artifact. Give what `inlay compile` wrote.")
-    placed = Plan.from_json(stored, compiled.name)
-    manifest = Manifest.loads(compiled.outline.metadata[MANIFEST_KEY], compiled.name)
-    job = read_job_of(compiled, source, inputs, placed.constants)
-    original = read_original(reference, job)
-    target = target_named(manifest.target, manifest.soc)
+    first = Source.from_file(artifact)
+    manifest, placed = _stored(first)
+    others = (Source.from_file(Path(artifact).with_name(v.file)) for v in manifest.variants[1:])
+    pairs = read_jobs_of([first, *others], source, inputs, placed.constants)
+    original = read_original(reference, pairs[0][1])
+    target = target_named(manifest.target, manifest.soc, manifest.options)
+    report, found = progress or _silent, {}
     with open_devices(target, cache, timeout, 1) as devices:
-        manifest.check_side_files(compiled, devices.store.fingerprint)
         if manifest.shared and devices.npu.host() != "npu":
-            raise ArtifactError(f"{compiled.name} {SHARED_NEEDS_A_DEVICE}")
-        report = progress or _silent
-        return check_artifact(Path(compiled.given), placed, job, original, devices, report)
+            raise ArtifactError(f"{first.name} {SHARED_NEEDS_A_DEVICE}")
+        if misfit := devices.npu.misfit():
+            raise ArtifactError(f"{first.name} {misfit}")
+        for variant, job in pairs:
+            path, (own, placed) = Path(variant.given), _stored(variant)
+            own.check_side_files(variant, devices.store.fingerprint)
+            found[path.name] = check_artifact(path, placed, job, original, devices, report)
+    return combined(found)
+
+
+def _stored(artifact: Source) -> tuple[Manifest, Plan]:
+    stored = stored_plan(artifact)
+    if stored is None:
+        raise ArtifactError(f"{artifact.name} is not an artifact. Give what `inlay compile` wrote.")
+    manifest = Manifest.loads(artifact.outline.metadata[MANIFEST_KEY], artifact.name)
+    return manifest, Plan.from_json(stored, artifact.name)
 
 
 def _decoder(

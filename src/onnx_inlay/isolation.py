@@ -19,9 +19,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import IO, Any, Literal, ParamSpec, Self, TypeVar, cast
 
 from onnx_inlay.errors import InlayError
+from onnx_inlay.forking import no_forking
 from onnx_inlay.memory import release_free_pages
 
 _P = ParamSpec("_P")
@@ -31,6 +33,8 @@ _BOOTSTRAP = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
     "from onnx_inlay.isolation import _serve; _serve()"
 )
+_GREETING = b"onnx-inlay child\n"
+"""Whatever a child prints before this is no reply."""
 # After a longer call, a new child costs little by comparison and gives its memory back.
 _LONGEST_CALL_BEFORE_REUSE = 2.0
 _started_ahead: "deque[_Child]" = deque()
@@ -38,9 +42,9 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class ChildError(InlayError):
-    """A function in a child process raised, crashed or ran out of time."""
+    """A child process did not start, or a function in it raised, crashed or ran out of time."""
 
-    def __init__(self, kind: Literal["error", "crash", "timeout"], detail: str) -> None:
+    def __init__(self, kind: Literal["start", "error", "crash", "timeout"], detail: str) -> None:
         super().__init__(kind, detail)
         self.kind, self.detail = kind, detail
 
@@ -70,16 +74,25 @@ class Workers:
 
     def call_within(self, timeout: float | None, function: Callable[..., _T], *args: object) -> _T:
         """As `call`, with a time limit of its own."""
+        return self._call(timeout, function, args, keep=True)
+
+    def _call(
+        self, timeout: float | None, function: Callable[..., _T], args: object, *, keep: bool
+    ) -> _T:
         request = pickle.dumps((function, args, timeout))
-        with self._child(reuse=True) as child:
+        with self._child(reuse=True, keep=keep) as child:
             try:
                 return cast(_T, child.call(request, timeout))
             except ChildError as error:
                 # Native code may have spoiled a used process, so a crash must repeat in a new one.
                 if error.kind != "crash" or child.calls == 1:
                     raise
-        with self._child(reuse=False) as child:
+        with self._child(reuse=False, keep=keep) as child:
             return cast(_T, child.call(request, timeout))
+
+    def call_last(self, function: Callable[..., _T], *args: object) -> _T:
+        """As `call`, in a process that then ends, with all that the function left in it."""
+        return self._call(self._timeout, function, args, keep=False)
 
     def end_idle(self) -> None:
         """The next call then gets a process that has done nothing else."""
@@ -98,7 +111,7 @@ class Workers:
             child.end()
 
     @contextlib.contextmanager
-    def _child(self, *, reuse: bool) -> Iterator["_Child"]:
+    def _child(self, *, reuse: bool, keep: bool) -> Iterator["_Child"]:
         with self._lock:
             if self._closed:
                 raise InterruptedError("the child processes were stopped")
@@ -107,7 +120,7 @@ class Workers:
         try:
             yield child
         finally:
-            if child.reusable:
+            if keep and child.reusable:
                 self._idle.append(child)
             else:
                 child.end()
@@ -123,7 +136,8 @@ def call_in_child(function: Callable[..., _T], *args: object, timeout: float | N
 
 def start_ahead(module: str) -> None:
     """Start the next child now, so that it imports this module while its parent does the same."""
-    _started_ahead.append(_Child(module))
+    with contextlib.suppress(ChildError):  # the first call says why
+        _started_ahead.append(_Child(module))
 
 
 def _new_child() -> "_Child":
@@ -135,24 +149,16 @@ def _new_child() -> "_Child":
 
 class _Child:
     def __init__(self, module: str = __name__) -> None:
-        if not sys.executable or getattr(sys, "frozen", False):
-            raise ChildError("error", "this program has no Python interpreter to start")
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _BOOTSTRAP, module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
-        )
+        self._process = _start_python(module)
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
         self._last_words: deque[bytes] = deque(maxlen=2)
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
         with contextlib.suppress(OSError):  # if it has died already, the first call says why
-            self._requests.write(pickle.dumps(sys.path))
+            self._requests.write(pickle.dumps(_search_path()))
             self._requests.flush()
-        self._expired = False
+        self._expired = self._greeted = False
         self.reusable = False
         self.calls = 0
 
@@ -164,6 +170,7 @@ class _Child:
         alarm.daemon = True
         alarm.start()
         try:
+            self._greeted = self._greeted or _GREETING in self._replies
             pickle.dump(request, self._requests)
             self._requests.flush()
             succeeded, reply = pickle.load(self._replies)
@@ -204,7 +211,41 @@ class _Child:
         # What a library printed before a segfault is mostly chatter.
         words = "" if status == -signal.SIGSEGV else words
         words = " ".join(re.sub(r"\x1b\[[0-9;]*m", "", words).split())[-300:]
-        return ChildError("crash", f"crashed ({cause})" + (f" after: {words}" if words else ""))
+        detail = f"crashed ({cause})" + (f" after: {words}" if words else "")
+        return ChildError("crash" if self._greeted else "start", detail)
+
+
+def _start_python(module: str) -> "subprocess.Popen[bytes]":
+    if (python := _find_python()) is None:
+        raise ChildError("start", "this program has no Python interpreter to start")
+    try:
+        with no_forking():  # a fork now would inherit the child's ends of the pipes
+            return subprocess.Popen(
+                [python, "-S", "-P", "-c", _BOOTSTRAP, module],  # -S skips start-up hooks
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
+            )
+    except OSError as error:
+        raise ChildError("start", f"{python} cannot be started: {error.strerror}") from None
+
+
+def _find_python() -> Path | None:
+    """This installation's own. `sys.executable` may be a server, or a program that embeds Python."""
+    if getattr(sys, "frozen", False):
+        return None
+    versioned = f"bin/python{sys.version_info.major}.{sys.version_info.minor}"
+    names = versioned + getattr(sys, "abiflags", ""), "Scripts/python.exe", "python.exe"
+    places = (
+        Path(home, name) for home in (sys.exec_prefix, sys.base_exec_prefix) for name in names
+    )
+    return next((path for path in places if os.access(path, os.X_OK)), None)
+
+
+def _search_path() -> list[str]:
+    """Absolute, as a child may change folder. An import hook may be how we were found."""
+    return [*map(os.path.abspath, sys.path), str(Path(__file__).parents[1])]
 
 
 def _serve() -> None:
@@ -219,6 +260,8 @@ def _serve() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     import_module(sys.argv[1])
+    replies.write(b"\n" + _GREETING)
+    replies.flush()
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             pickle.dump(_answer(pickle.load(sys.stdin.buffer)), replies)
@@ -241,6 +284,8 @@ def _answer(request: bytes) -> tuple[bool, Any]:
         return True, function(*args)
     except InlayError as error:
         return False, error
+    except ImportError as error:
+        return False, ChildError("start", str(error))
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _NO_ROOM:
             return False, error

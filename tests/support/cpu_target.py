@@ -1,6 +1,7 @@
 """A target that needs no plugin: it "compiles" to ONNX Runtime's CPU kernels, rounded to fp16."""
 
 import contextlib
+from types import MappingProxyType
 from unittest import mock
 
 import numpy as np
@@ -22,7 +23,7 @@ class CpuTarget:
     """
 
     name, soc, sdk_version, highest_rank = "cpu-backed", "none", "1.0", 5
-    largest_context, takes_attention = 1 << 40, False
+    largest_context, takes_attention, options = 1 << 40, False, MappingProxyType({})
     arithmetic = Arithmetic("fp16", "float16", largest_integer=2**31 - 1, weight_bits=8)
 
     def __init__(self, refuses=(), refuses_quantised=(), declines=(), unbuildable=(), tamper=None):
@@ -33,6 +34,15 @@ class CpuTarget:
 
     def objection(self, refusal):
         return "op"
+
+    def own_chip(self):
+        return None
+
+    def computes_floats(self):
+        return True
+
+    def join(self, contexts):
+        return None
 
     def check(self):
         return "emulator"
@@ -171,6 +181,8 @@ class InProcess:
             raise
         except Exception as error:
             raise ChildError("error", " ".join(str(error).split())) from None
+
+    call_last = call
 
     def call_within(self, timeout, function, *arguments):
         return self.call(function, *arguments)

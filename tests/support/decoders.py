@@ -91,6 +91,8 @@ def _model():
     net.nodes[-1].output[0] = "logits"
     model = net.model()
     shapes = {"logits": ("batch", "new", VOCABULARY)}
-    shapes |= {f"present.0.{kind}": ("batch", CACHE_HEADS, "all", HEAD) for kind in ("key", "value")}
+    shapes |= {
+        f"present.0.{kind}": ("batch", CACHE_HEADS, "all", HEAD) for kind in ("key", "value")
+    }
     model.graph.output.extend(helper.make_tensor_value_info(n, 1, s) for n, s in shapes.items())
     return model

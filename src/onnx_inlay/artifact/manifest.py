@@ -37,11 +37,18 @@ class Manifest(NamedTuple):
     """All that were compiled together, this one first. Only the first of them lists any."""
     shared: bool = False
     """Are its graphs in one context with those of other partitions and variants?"""
+    options: Mapping[str, str] = {}
+    """The provider's, as it was built."""
 
     def dumps(self) -> str:
         target = {"name": self.target, "soc": self.soc, "sdk_version": self.sdk_version}
         files = {name: {"size": size, "xxh3": sum_} for name, (size, sum_) in self.files.items()}
-        record = {"format": FORMAT, "target": target, "files": files, "contexts": self.contexts}
+        record = {
+            "format": FORMAT,
+            "target": target | {"options": dict(self.options)},
+            "files": files,
+            "contexts": self.contexts,
+        }
         variants = [variant._asdict() for variant in self.variants]
         return json.dumps(record | {"variants": variants, "shared": self.shared})
 
@@ -61,7 +68,8 @@ class Manifest(NamedTuple):
             ]
             if any(Path(variant.file).name != variant.file for variant in variants):
                 raise ValueError("a variant is in another folder")
-            rest = int(record["contexts"]), variants, bool(record.get("shared"))
+            options = dict(record["target"].get("options", {}))
+            rest = int(record["contexts"]), variants, bool(record.get("shared")), options
             return cls(target[0], target[1], target[2], files, *rest)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise ArtifactError(

@@ -20,6 +20,8 @@ class TargetRecord:
     name: str
     soc: str
     sdk_version: str
+    options: dict[str, str] = field(default_factory=dict)
+    """The provider options that it was built with."""
 
 
 @dataclass(frozen=True, slots=True)

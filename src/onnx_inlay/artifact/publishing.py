@@ -20,9 +20,27 @@ def staged(output: Path) -> Iterator[Path]:
     They are moved in when the block ends well, the main file last. Until that one rename,
     whatever was at `output` stays whole.
     """
+    with _only_writer(output), _staging(output) as path:
+        yield path
+
+
+@contextlib.contextmanager
+def staged_model(output: Path) -> Iterator[Path]:
+    """As `staged`, and then deletes the side files that only the replaced model needed."""
+    if output.suffix.lower() == ".ort":  # ONNX Runtime goes by the name
+        raise OutputError(f"the result is an .onnx model. Name it {output.with_suffix('.onnx')}.")
+    with _only_writer(output):
+        with _staging(output) as path:
+            yield path
+            replaced = _own_side_files(output)
+        if replaced:
+            _remove_unused(replaced - _own_side_files(output), output.parent)
+
+
+@contextlib.contextmanager
+def _only_writer(output: Path) -> Iterator[None]:
     from filelock import FileLock
 
-    staging = output.with_name(f".{output.name}.staging")
     lock = output.with_name(f".{output.name}.lock")
     try:
         if output.is_dir():
@@ -30,13 +48,8 @@ def staged(output: Path) -> Iterator[Path]:
         output.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock):
             try:
-                shutil.rmtree(staging, ignore_errors=True)  # left by a killed process
-                staging.mkdir()
-                yield staging / output.name
-                for file in sorted(staging.iterdir(), key=lambda file: file.name == output.name):
-                    _move(file, output.with_name(file.name))
+                yield
             finally:
-                shutil.rmtree(staging, ignore_errors=True)
                 with contextlib.suppress(OSError):
                     lock.unlink()
     except OSError as error:
@@ -46,23 +59,26 @@ def staged(output: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged_model(output: Path) -> Iterator[Path]:
-    """As `staged`, and then deletes the side files that only the replaced model needed."""
-    if output.suffix.lower() == ".ort":  # ONNX Runtime goes by the name
-        raise OutputError(f"the result is an .onnx model. Name it {output.with_suffix('.onnx')}.")
-    with staged(output) as path:
-        yield path
-        stale = _own_side_files(
-            output
-        )  # under the lock, or another compile's files would be missed
-    stale = stale and stale - _own_side_files(output)
+def _staging(output: Path) -> Iterator[Path]:
+    staging = output.with_name(f".{output.name}.staging")
+    try:
+        shutil.rmtree(staging, ignore_errors=True)  # left by a killed process
+        staging.mkdir()
+        yield staging / output.name
+        for file in sorted(staging.iterdir(), key=lambda file: file.name == output.name):
+            _move(file, output.with_name(file.name))
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _remove_unused(stale: set[str], folder: Path) -> None:
     # A renamed copy of the replaced model may still use them.
-    for sibling in output.parent.iterdir() if stale else ():
+    for sibling in folder.iterdir() if stale else ():
         if ".onnx" in sibling.name.lower() and sibling.name not in stale:
             stale -= _own_side_files(sibling)
     for name in stale:
         with contextlib.suppress(OSError):  # Windows keeps a file that a session has open
-            output.with_name(name).unlink()
+            (folder / name).unlink()
 
 
 def files_of(source: Source) -> list[Path]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import click
 
 from onnx_inlay.cli import options
-from onnx_inlay.cli.output import native_output_aside, progress, show, show_json
+from onnx_inlay.cli.output import native_output_aside, progress, say, show, show_json
 
 if TYPE_CHECKING:
     from onnx_inlay.measure.comparison import Measurement
@@ -33,7 +33,9 @@ def bench(model: Path, inputs: Path | None, workers: int, as_json: bool) -> None
     from onnx_inlay.measure.comparison import Loading, measure
 
     with native_output_aside():
-        label, feed, _ = single_run.run(model, inputs)
+        label, feed, _, notes = single_run.run(model, inputs)
+    for note in notes:
+        say(f"note: {note}")
     with progress() as report:
         ways = {"stock": Loading(), "inlay": Loading({})}
         results = measure(model, feed, ways, workers=workers, progress=lambda s: report(s, 0, 1))

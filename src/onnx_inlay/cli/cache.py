@@ -1,16 +1,36 @@
 import time
+from pathlib import Path
 
 import click
 
+from onnx_inlay.cli import options
 from onnx_inlay.cli.output import show
 
 
 @click.group()
 def cache() -> None:
-    """List or clear packed weights and built pieces.
+    """Warm, list or clear packed weights and built pieces.
 
     Example: inlay cache list
     """
+
+
+@cache.command()
+@click.argument("models", nargs=-1, required=True, type=options.PATH, metavar="MODEL...")
+@click.option(
+    "--no-exact", "exact", flag_value=False, default=True, help="For sessions with exact=False."
+)
+def warm(models: tuple[Path, ...], exact: bool) -> None:
+    """Build each model's entry now, so that no later load has to.
+
+    Example: inlay cache warm model.onnx
+    """
+    from onnx_inlay.runtime.warming import share_if_public, warm_up
+
+    for model in models:
+        show(f"{model}: {warm_up(model, exact=exact)}")
+    if folder := share_if_public(models):
+        show(f"Every user can now read {folder}.")
 
 
 @cache.command("list")

@@ -14,10 +14,18 @@ from onnx_inlay.isolation import start_ahead
 @options.output(
     "OUT.onnx", "The artifact, with side files beside it. For a genai folder, a folder."
 )
-@options.soc(required=True)
+@options.soc
 @options.planning
-@click.option("--no-verify", is_flag=True, help="Skip the comparison with the CPU.")
+@click.option(
+    "--no-verify",
+    "verify",
+    flag_value=False,
+    default=True,
+    help="Skip the comparison with the CPU.",
+)
 @click.option("--min-snr", type=float, metavar="DB", help="Demand this of every output.")
+@click.option("--min-share", type=float, metavar="0.99", help="Fail if the NPU takes less compute.")
+@click.option("--require-verified", is_flag=True, help="Fail unless the status is `verified`.")
 @click.option("--strict", is_flag=True, help="Fail instead of repairing.")
 @click.option(
     "--save-failures", type=options.PATH, metavar="DIR", help="Write minimal failing models."
@@ -30,24 +38,21 @@ from onnx_inlay.isolation import start_ahead
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Build N pieces at once.")
 @options.as_json
 @options.verbose
-def compile(
-    model: Path, output: Path, soc: str, no_verify: bool, as_json: bool, **keywords: Any
-) -> None:
+def compile(model: Path, output: Path, soc: str | None, as_json: bool, **keywords: Any) -> None:
     """Divide a model between the NPU and the CPU, and verify it.
 
     Example: inlay compile model.onnx -o out/model.onnx --soc SM8750 --dim batch_size=1
     """
     start_ahead("onnx_inlay.targets.qnn")
     start_ahead("onnx_inlay.compiler.prepare.passes")
+    start_ahead("onnx_inlay.targets.qnn")
     from onnx_inlay.report.text import overview
 
     with progress() as report:
-        target = inlay.Qnn(soc)
-        plan = inlay.compile(
-            model, output, target, verify=not no_verify, progress=report, **keywords
-        )
+        target = inlay.Qnn(options.chip_or_own(soc), keywords.pop("options"))
+        plan = inlay.compile(model, output, target, progress=report, **keywords)
     if as_json:
         show_json(plan.to_dict())
     else:
         print(overview(plan, short=True), end="\n\n")
-        show(f"Wrote {output}. `inlay explain` on it shows the whole plan.")
+        show(f"Wrote {output}. `inlay explain --all` on it shows the whole plan.")

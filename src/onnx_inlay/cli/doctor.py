@@ -8,8 +8,8 @@ from onnx_inlay.cli.output import show
 
 
 @click.command()
-@options.soc(default="SM8750")
-def doctor(soc: str) -> None:
+@options.soc
+def doctor(soc: str | None) -> None:
     """Check the installation, the plugin and the cache.
 
     Example: inlay doctor --soc SM8650
@@ -17,7 +17,7 @@ def doctor(soc: str) -> None:
     from onnx_inlay.diagnostics.doctor import diagnose
 
     healthy = True
-    for check in diagnose(inlay.Qnn(soc)):
-        show(f"{'ok' if check.passed else 'FAILED':<8}{check.subject:<11}{check.finding}")
-        healthy &= check.passed
+    for check in diagnose(inlay.Qnn(options.chip_or_own(soc, "SM8750"))):
+        show(f"{check.outcome:<8}{check.subject:<11}{check.finding}")
+        healthy &= check.outcome != "FAILED"
     sys.exit(0 if healthy else 1)

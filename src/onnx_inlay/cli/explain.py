@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ from onnx_inlay.cli.output import progress, say, show_json
 
 @click.command()
 @options.model
-@options.soc()
+@options.soc
 @options.planning
 @click.option("--node", multiple=True, metavar="GLOB", help="Tell all about these nodes.")
+@click.option("--all", "whole", is_flag=True, help="Cut nothing short.")
+@click.option("--profile", type=options.PATH, metavar="FILE.csv", help="Show a run's time by node.")
 @click.option("--html", type=options.PATH, metavar="FILE", help="Write a self-contained page.")
 @click.option("--annotate", type=options.PATH, metavar="OUT.onnx", help="Write notes for Netron.")
 @options.as_json
@@ -22,6 +25,8 @@ def explain(
     model: Path,
     soc: str | None,
     node: tuple[str, ...],
+    whole: bool,
+    profile: Path | None,
     html: Path | None,
     annotate: Path | None,
     as_json: bool,
@@ -37,6 +42,7 @@ def explain(
     from onnx_inlay.artifact.publishing import files_of, refuse_overwriting, staged
     from onnx_inlay.formats.source import Source
     from onnx_inlay.report import text
+    from onnx_inlay.report.profile import node_times
 
     source = Source.from_file(
         model / "model.onnx" if (model / "genai_config.json").is_file() else model
@@ -46,14 +52,16 @@ def explain(
         refuse_overwriting(output, [*files_of(source), *planning["inputs"]])
     if stored:
         source_of = click.get_current_context().get_parameter_source
-        if soc or any(source_of(flag) is ParameterSource.COMMANDLINE for flag in planning):
+        if any(source_of(flag) is ParameterSource.COMMANDLINE for flag in ("soc", *planning)):
             say(f"warning: {model} is compiled already, so the planning flags do nothing")
         plan = inlay.Plan.from_json(stored, source.name)
-    elif soc is None:
-        raise click.UsageError("a source model needs a chip, such as --soc SM8750")
+    elif profile:
+        raise click.UsageError("--profile goes with the artifact that was profiled")
     else:
+        target = inlay.Qnn(options.chip_or_own(soc), planning.pop("options"))
         with progress() as report:
-            plan = inlay.plan(model, inlay.Qnn(soc), progress=report, **planning)
+            plan = inlay.plan(model, target, progress=report, **planning)
+    times = node_times(plan, profile) if profile else []
     if html:
         from onnx_inlay.report.page import page
 
@@ -66,6 +74,8 @@ def explain(
         write_annotated(source, plan, annotate)
         say(f"wrote {annotate}")
     if as_json:
-        show_json(plan.to_dict())
+        show_json(plan.to_dict() | ({"profile": [*map(asdict, times)]} if profile else {}))
+    elif profile:
+        print(text.profile(times, whole=whole))
     else:
-        print(text.stories(plan, node) if node else text.overview(plan))
+        print(text.stories(plan, node) if node else text.overview(plan, whole=whole))

@@ -1,13 +1,15 @@
 """Arguments and flags that several commands share."""
 
+import contextlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from onnx_inlay.cli.output import show_log
+from onnx_inlay.cli.config import read_config
+from onnx_inlay.cli.output import say, show_log
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
@@ -23,19 +25,41 @@ verbose = click.option(
     help="Log each decision and fallback.",
 )
 feeds = click.option(
-    "--inputs", multiple=True, type=PATH, metavar="FEED.npz", help="Sample inputs. Repeatable."
+    "--inputs",
+    multiple=True,
+    type=PATH,
+    metavar="FEED",
+    help="An .npz, .npy or folder. Repeatable.",
 )
 reference = click.option(
     "--reference", type=PATH, metavar="FLOAT.onnx", help="Also compare with the unquantised model."
 )
 one_feed = click.option(
-    "--inputs", type=PATH, metavar="FEED.npz", help="Arrays by input name. Default: seeded."
+    "--inputs", type=PATH, metavar="FEED", help="An .npz, .npy or folder. Default: seeded."
 )
 
 
-def soc(**settings: Any) -> Callable[[_Command], _Command]:
-    text = "The chip: a name such as SM8750, or its number."
-    return click.option("--soc", metavar="SOC", help=text, **settings)
+soc = click.option(
+    "--soc",
+    multiple=True,
+    callback=lambda _context, _option, chips: _last("--soc", chips),
+    metavar="SOC",
+    help="The chip: SM8750, '8 Elite' or 69. On a device, its own by default.",
+)
+
+
+def chip_or_own(soc: str | None, otherwise: str | None = None) -> str:
+    from onnx_inlay.errors import InlayError
+    from onnx_inlay.isolation import call_in_child
+    from onnx_inlay.targets.qnn.plugin import own_chip
+
+    if soc is None:
+        with contextlib.suppress(InlayError):  # without a working plugin there is no device
+            own = call_in_child(own_chip, timeout=60)
+            soc = own.name if own else None
+    if not (chosen := soc or otherwise):
+        raise click.UsageError("this needs a chip, such as --soc SM8750")
+    return chosen
 
 
 def output(metavar: str, text: str, *, required: bool = True) -> Callable[[_Command], _Command]:
@@ -62,6 +86,14 @@ def planning(command: _Command) -> _Command:
             help="Fix an input's whole shape.",
         ),
         feeds,
+        click.option(
+            "--option",
+            "options",
+            multiple=True,
+            callback=_provider_options,
+            metavar="KEY=VALUE",
+            help="A provider option to build with.",
+        ),
         click.option(
             "--cpu",
             multiple=True,
@@ -102,36 +134,70 @@ def planning(command: _Command) -> _Command:
             metavar="SECONDS",
             help="The limit for one survey, build or run. Default: 600.",
         ),
+        click.option(
+            "--config",
+            type=PATH,
+            is_eager=True,
+            expose_value=False,
+            callback=read_config,
+            metavar="FILE.toml",
+            help="Read these settings from a file. Flags win.",
+        ),
     ]
     for flag in reversed(flags):
         command = flag(command)
     return command
 
 
-def _dims(_context: object, _option: object, flags: Iterable[str]) -> dict[str, Any]:
-    lists = {name: [*map(_size, sizes.split(","))] for name, sizes in _pairs(flags, "batch_size=1")}
+def _dims(context: click.Context, flag: click.Option, texts: Sequence[str]) -> dict[str, Any]:
+    given = _pairs(context, flag, texts, "batch_size=1")
+    lists = {name: [*map(_size, sizes.split(","))] for name, sizes in given.items()}
     return {name: sizes if sizes[1:] else sizes[0] for name, sizes in lists.items()}
 
 
-def _shapes(_context: object, _option: object, flags: Iterable[str]) -> dict[str, list[int | str]]:
+def _shapes(context: click.Context, flag: click.Option, texts: Sequence[str]) -> dict[str, Any]:
     return {
         name: [_size(size) for size in sizes.lower().split("x") if sizes]
-        for name, sizes in _pairs(flags, "image=1x3x224x224")
+        for name, sizes in _pairs(context, flag, texts, "image=1x3x224x224").items()
     }
 
 
-def _constants(_context: object, _option: object, flags: Iterable[str]) -> dict[str, Any]:
+def _constants(context: click.Context, flag: click.Option, texts: Sequence[str]) -> dict[str, Any]:
+    given = _pairs(context, flag, texts, "sr=16000")
     try:
-        return {name: json.loads(text.lower()) for name, text in _pairs(flags, "sr=16000")}
+        return {name: json.loads(text.lower()) for name, text in given.items()}
     except ValueError:
         raise click.BadParameter("give a number, true, false or a list such as [1,2]") from None
 
 
-def _pairs(flags: Iterable[str], example: str) -> list[tuple[str, str]]:
-    pairs = [text.rpartition("=")[::2] for text in flags]
-    if not all(name for name, _ in pairs):
-        raise click.BadParameter(f"write it like {example}")
-    return pairs
+def _provider_options(
+    context: click.Context, flag: click.Option, texts: Sequence[str]
+) -> dict[str, str]:
+    return _pairs(context, flag, texts, "vtcm_mb=8", str.partition)
+
+
+def _pairs(
+    context: click.Context,
+    flag: click.Option,
+    texts: Sequence[str],
+    example: str,
+    split: Callable[[str, str], tuple[str, str, str]] = str.rpartition,
+) -> dict[str, str]:
+    """A config file's table, with the flags laid over it."""
+    values: dict[str, list[str]] = {}
+    for name, sign, value in (split(text, "=") for text in texts):
+        if not (name and sign):
+            raise click.BadParameter(f"write it like {example}")
+        values.setdefault(name, []).append(value)
+    table = (context.default_map or {}).get(str(flag.name), ())
+    from_file = dict(split(text, "=")[::2] for text in table)
+    return from_file | {n: str(_last(f"{flag.opts[0]} {n}", given)) for n, given in values.items()}
+
+
+def _last(flag: str, given: Sequence[str]) -> str | None:
+    if given[1:]:
+        say(f"warning: {flag} is given {len(given)} times, and the last one wins: {given[-1]}")
+    return given[-1] if given else None
 
 
 def _size(text: str) -> int | str:

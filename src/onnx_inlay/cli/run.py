@@ -26,6 +26,8 @@ def run(model: Path, inputs: Path | None, output: Path | None) -> None:
         result = single_run.run(model, inputs)
     if inputs is None:
         say(f"ran on {result.label}")
+    for note in result.notes:
+        say(f"note: {note}")
     for name, array in result.outputs.items():
         show(f"{name}: {single_run.describe(array)}")
     if output:

@@ -40,10 +40,13 @@ class Part(NamedTuple):
     path: Path
 
 
-def assemble(parts: Sequence[Part], devices: Devices, packaging: Packaging | None = None) -> None:
+def assemble(
+    parts: Sequence[Part], devices: Devices, packaging: Packaging | None = None
+) -> list[str]:
     """Write all but the plans, which are known only once these have been verified.
 
     The paths are in a staging folder of their own. Side files are named after the first.
+    Returns notes.
     """
     first, target, packaging = parts[0].path, devices.npu.target, packaging or Packaging()
     for leftover in first.parent.iterdir():  # from an earlier round
@@ -52,6 +55,8 @@ def assemble(parts: Sequence[Part], devices: Devices, packaging: Packaging | Non
     models = [
         _model(part, first, own, devices, packaging) for part, own in zip(parts, files, strict=True)
     ]
+    contexts = ([n for n in model.graph.node if n.op_type == "EPContext"] for model in models)
+    notes = [note for note in map(target.join, contexts) if note]
     folders = (part.cut.prepared.graph.folder for part in parts)
     sources = [
         Source.from_buffer(m.SerializeToString(), f) for m, f in zip(models, folders, strict=True)
@@ -68,10 +73,10 @@ def assemble(parts: Sequence[Part], devices: Devices, packaging: Packaging | Non
             own[weights.name] = weights.stat().st_size, devices.store.fingerprint(weights)
         listed = variants if parts[1:] and part is parts[0] else []
         shared = packaging.share_weights and bool(part.built)
-        manifest = Manifest(
-            target.name, target.soc, target.sdk_version, own, len(part.built), listed, shared
-        )
+        software = target.name, target.soc, target.sdk_version
+        manifest = Manifest(*software, own, len(part.built), listed, shared, target.options)
         part.path.write_bytes(model + _metadata(MANIFEST_KEY, manifest.dumps()))
+    return notes
 
 
 def _model(
@@ -103,7 +108,7 @@ def _model(
                 own = _spliced(expansions[node], f"{graph.nodes[node].name}/", model.graph)
             for proto in own:
                 model.graph.node.append(proto)
-                model.graph.node[-1].name = next(iter(cut.prepared.user_nodes([node])), "")
+                model.graph.node[-1].name = cut.prepared.label(node)
     _keep_outputs_alive(model.graph)
     name_uniquely(model.graph)
     drop_unused(model.graph)

@@ -1,18 +1,20 @@
 """What the caller asked for, read and checked before any work starts."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnx_inlay.artifact.manifest import MANIFEST_KEY
+from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.artifact.publishing import files_of
-from onnx_inlay.errors import InputError, ModelError
-from onnx_inlay.feeds.constants import freeze_inputs, read_constants, without_constants
-from onnx_inlay.feeds.files import read_feed
-from onnx_inlay.feeds.interface import DYNAMIC, Sizes, check_feed, inputs_of
+from onnx_inlay.errors import CompileError, InputError, ModelError
+from onnx_inlay.feeds.constants import freeze_inputs, read_constants
+from onnx_inlay.feeds.given import Inputs, given_feeds, paths_in
+from onnx_inlay.feeds.interface import DYNAMIC, Sizes, fits, inputs_of, show_shape
 from onnx_inlay.feeds.variants import Dims, choices
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.names import name_uniquely
@@ -20,8 +22,6 @@ from onnx_inlay.formats.schema import ModelProto
 from onnx_inlay.formats.source import Skeleton, Source, StrPath
 from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.storage.stamps import Stamp, stamp
-
-Inputs = StrPath | Mapping[str, Any] | Sequence[StrPath | Mapping[str, Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +38,8 @@ class Job:
     """Inputs of the source that `model` holds as initializers."""
     stamps: Mapping[Path, Stamp]
     """Of the model's files, from before they were read."""
+    notes: Sequence[str]
+    """What was done to the feeds."""
 
     def refuse_changed_files(self) -> None:
         if any(stamp(path) != before for path, before in self.stamps.items()):
@@ -81,8 +83,14 @@ class Checks:
     save_failures: Path | None = None
     original: Job | None = None
     """The float model that the source was quantised from."""
+    min_share: float | None = None
+    require_verified: bool = False
 
     def __post_init__(self) -> None:
+        if self.min_share is not None and not 0 <= self.min_share <= 1:
+            raise InputError(f"--min-share is {self.min_share:g}. Give a share from 0 to 1.")
+        if self.require_verified and not self.verify:
+            raise InputError("--require-verified cannot go with --no-verify.")
         if self.original and not self.verify:
             raise InputError(
                 "--reference is part of verification, so it cannot go with --no-verify."
@@ -97,7 +105,22 @@ class Checks:
         """The flag that needs the status to be "verified"."""
         if self.min_snr is not None:
             return "--min-snr"
+        if self.require_verified:
+            return "--require-verified"
         return "--strict" if self.strict and self.verify else None
+
+    def require_share(self, plan: Plan) -> None:
+        if self.min_share is None or plan.npu_share >= self.min_share:
+            return
+        reached = math.floor(1e4 * plan.npu_share) / 1e4
+        first = "".join(
+            f" The first blocker is {blocker.op_type}: {blocker.cause}. {blocker.next_step}"
+            for blocker in plan.blockers[:1]
+        )
+        raise CompileError(
+            f"--min-share {self.min_share:g} is not met, as the NPU takes {reached:g} of the "
+            f"compute.{first} `inlay explain` shows the whole plan."
+        )
 
 
 def read_jobs(
@@ -118,23 +141,19 @@ def read_jobs(
     if compiled or MANIFEST_KEY in source.outline.metadata:
         raise ModelError(f"{source.name} is compiled already. Give the model it was made from.")
     name_uniquely(model.graph)
-    constants = read_constants(const or {}, inputs_of(model.graph))
+    declared = inputs_of(model.graph)
+    constants = read_constants(const or {}, declared)
     freeze_inputs(model, constants)
     skeleton = skeleton._replace(model=model.SerializeToString())
-    expected = inputs_of(model.graph)
-    given = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs or ())
-    files = [Path(item) for item in given if not isinstance(item, Mapping)]
-    feeds, labels = [], []
-    for item in given:
-        feed = item if isinstance(item, Mapping) else read_feed(Path(item))
-        labels.append("the given feed" if isinstance(item, Mapping) else Path(item).name)
-        feed = without_constants(feed, constants, labels[-1])
-        feeds.append(check_feed(feed, expected, labels[-1]))
-    files += files_of(source)
+    given = given_feeds(inputs, declared, constants)
+    files = [*paths_in(inputs), *files_of(source)]
+    all_feeds = [one.feed for one in given]
     jobs = []
-    for sizes, own in choices(expected, dims or {}, shapes or {}, feeds):
-        chosen = [feeds[position] for position in own], [labels[position] for position in own]
-        jobs.append(Job(source, skeleton, model, sizes, *chosen, files, constants, stamps))
+    for sizes, own in choices(inputs_of(model.graph), dims or {}, shapes or {}, all_feeds):
+        feeds, labels = [given[n].feed for n in own], [given[n].label for n in own]
+        notes = [*dict.fromkeys(note for n in own for note in given[n].notes)]
+        read = files, constants, stamps, notes
+        jobs.append(Job(source, skeleton, model, sizes, feeds, labels, *read))
     return jobs
 
 
@@ -142,21 +161,46 @@ def read_original(path: StrPath | None, job: Job) -> Job | None:
     return None if path is None else read_jobs(path, None, None, None, job.constants)[0]
 
 
-def read_job_of(
-    artifact: Source, path: StrPath, inputs: Inputs | None, const: Mapping[str, Any]
-) -> Job:
-    """The source, with the sizes that an artifact of it was compiled for."""
+def read_jobs_of(
+    artifacts: Sequence[Source], path: StrPath, inputs: Inputs | None, const: Mapping[str, Any]
+) -> list[tuple[Source, Job]]:
+    """Pair each variant with the source at its sizes. Given feeds, only those that they fit."""
+    fed = read_jobs(path, None, None, inputs, const)
+    pairs = []
+    for artifact in artifacts:
+        shapes = _compiled_shapes(artifact, fed[0])
+        job = read_jobs(path, None, shapes, None, const)[0]
+        fitting = [other for other in fed if other.feeds and _fit(other.feeds[0], job.sizes)]
+        for other in fitting:
+            feeds, labels = job.feeds + other.feeds, job.feed_labels + other.feed_labels
+            job = replace(job, feeds=feeds, feed_labels=labels, notes=other.notes)
+        if job.feeds or not fed[0].feeds:
+            pairs.append((artifact, job))
+    for job in (job for job in fed if job.feeds):
+        if not any(_fit(job.feeds[0], paired.sizes) for _, paired in pairs):
+            given = ", ".join(f"{n!r} {show_shape(shape)}" for n, shape in job.sizes.shapes.items())
+            raise InputError(
+                f"{artifacts[0].name} is not compiled for {given}, as {job.feed_labels[0]} has. "
+                "Give a feed of a compiled size."
+            )
+    return pairs
+
+
+def _fit(feed: Feed, sizes: Sizes) -> bool:
+    return all(fits(np.shape(feed[name]), shape) for name, shape in sizes.shapes.items())
+
+
+def _compiled_shapes(artifact: Source, job: Job) -> dict[str, list[int | str]]:
     compiled = schema.parse(artifact.skeleton().model, artifact.name).graph
-    source = read_jobs(path, None, None, None, const)[0].model.graph
+    source = job.model.graph
     takes, gives = ({v.name for v in inputs_of(g) if v.required} for g in (compiled, source))
     if takes != gives or [v.name for v in compiled.output] != [v.name for v in source.output]:
         raise InputError(
-            f"{artifact.name} and {path} have different inputs or outputs. "
+            f"{artifact.name} and {job.source.name} have different inputs or outputs. "
             "Give the model that the artifact was compiled from."
         )
-    shapes = {
+    return {
         value.name: [size if isinstance(size, int) else DYNAMIC for size in value.shape]
         for value in inputs_of(compiled)
         if value.required and value.element and value.shape is not None
     }
-    return read_jobs(path, None, shapes, inputs, const)[0]

@@ -21,6 +21,7 @@ class Outcome(NamedTuple):
     fusions: Sequence[Group]
     scores: Sequence[float | None]
     verification: record.Verification
+    notes: Sequence[str]
 
 
 def build_plan(
@@ -39,7 +40,7 @@ def build_plan(
     return record.Plan(
         record.FORMAT,
         Path(job.source.name).name,
-        record.TargetRecord(target.name, target.soc, target.sdk_version),
+        record.TargetRecord(target.name, target.soc, target.sdk_version, dict(target.options)),
         job.sizes.named,
         tables.partitions(nodes, outcome),
         nodes,
@@ -47,7 +48,7 @@ def build_plan(
         tables.blockers(),
         [record.Repair(f.fault, f.cure, f.user_nodes, f.moved, f.copies) for f in recipe.findings],
         outcome and outcome.verification,
-        [*cut.prepared.notes, *warnings],
+        [*job.notes, *cut.prepared.notes, *warnings, *(outcome.notes if outcome else ())],
         _rewrites(recipe),
         {name: array.tolist() for name, array in job.constants.items()},
     )

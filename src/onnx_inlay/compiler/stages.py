@@ -95,14 +95,15 @@ class Stages:
         )
 
     def survey(self, recipe: Recipe, prepared: Prepared) -> Placement | Recipe:
-        self._npu.host()  # a plugin that cannot start must not pass for one that refuses everything
         self._progress("surveying", 0, 1)
         ineligible = reasons.ineligible(prepared, self._job.sizes)
         decisions = [*pins(prepared, self._policy.pins), *recipe.decisions]
         try:
             placement = survey(prepared.graph, ineligible, decisions, self._npu)
         except SurveyError as error:
+            self._npu.host()  # a plugin that cannot start must not pass for one that crashes
             return self._after_a_crash(recipe, prepared, error)
+        self._npu.refuse_another_chip()
         if placement.refused_constants and not (recipe.baked or recipe.rewrites):
             return replace(recipe, baked=tuple(sorted(placement.refused_constants)))
         return self._check_preparation(recipe, prepared) or placement
@@ -143,14 +144,14 @@ class Stages:
 
     def verify(self, recipe: Recipe, chosen: Cut, built: list[Built]) -> Outcome | Recipe:
         assert self._path is not None
-        assemble([Part(chosen, built, self._path)], self._devices)
+        notes = assemble([Part(chosen, built, self._path)], self._devices)
         fusions = [fusion for piece in built for fusion in piece.fusions]
         end = self._end_to_end(chosen.prepared, chosen.inside_fusions())
         if isinstance(end, str):
             if recipe.as_written:  # otherwise optimising has shown that the CPU can
                 self._check_cpu_nodes(chosen)
             verification = Verification("not verified", end, self._npu.host())
-            return Outcome(fusions, [None] * len(built), self._demanded(verification))
+            return Outcome(fusions, [None] * len(built), self._demanded(verification), notes)
         verifier = Verifier(
             chosen, self._path, end, self._checks, self._devices, self._rewriter, self._progress
         )
@@ -161,7 +162,7 @@ class Stages:
         if original := self._checks.original:
             compared = self._job, original, end.answers, found.outputs
             verification = with_quantisation_loss(verification, *compared, self._cpu)
-        return Outcome(fusions, found.scores, verification)
+        return Outcome(fusions, found.scores, verification, notes)
 
     def describe(
         self,
@@ -174,6 +175,7 @@ class Stages:
         warnings += self._rewriter.range_warnings(chosen)
         warnings += reasons.frozen_caches(chosen.prepared.graph)
         plan = build_plan(self._job, self._npu.target, recipe, chosen, warnings, outcome)
+        self._checks.require_share(plan)
         compared = outcome and outcome.verification.status != "not verified"
         reference = self._evidence.reference(chosen.prepared.graph) if compared else None
         assert self._plain is not None
@@ -206,7 +208,7 @@ class Stages:
 
     def _build(self, piece: Piece) -> Built | None:
         with contextlib.suppress(ChildError):
-            return self._npu.build(piece)
+            return self._npu.build_partition(piece)
         return None
 
     def _end_to_end(self, prepared: Prepared, fused: Collection[str] = ()) -> EndToEnd | str:

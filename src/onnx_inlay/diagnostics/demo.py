@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 
 from onnx_inlay.api import compile as compile_model
 from onnx_inlay.diagnostics import sample_models
@@ -12,7 +11,7 @@ from onnx_inlay.errors import TargetError
 from onnx_inlay.isolation import ChildError, call_in_child
 from onnx_inlay.measure.comparison import Loading, measure
 from onnx_inlay.ort.errors import plain_message
-from onnx_inlay.ort.sessions import Feed, run_feeds
+from onnx_inlay.ort.sessions import Feed, open_stock, run_feeds
 from onnx_inlay.report import phrases, text
 from onnx_inlay.targets.protocol import Target
 
@@ -27,7 +26,7 @@ def cut_cleanly(folder: Path, target: Target) -> Iterator[str]:
         yield f"   Skipped: {error}"
         return
     feed = sample_models.write_attention(source := folder / "attention.onnx")
-    (expected,) = run_feeds(ort.InferenceSession(source), [feed])
+    (expected,) = run_feeds(open_stock(source), [feed])
     yield f"   The stock plugin: {_try(target, source, feed, expected)}"
     artifact = folder / "compiled" / source.name
     for flags, rewrite in ((" --no-rewrite", False), ("", True)):

@@ -1,8 +1,9 @@
-"""Arrays by name, in `.npz` files. Nothing is ever unpickled."""
+"""Feeds in files: NumPy's `.npz` and `.npy`, and ONNX's test data. Nothing is ever unpickled."""
 
+import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,24 @@ import numpy as np
 
 from onnx_inlay.errors import InputError
 
+Arrays = dict[str | int, Any]
+"""By name, or by position where they have none."""
 
-def read_feed(path: Path) -> dict[str, Any]:
+_UNREADABLE = (ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
+
+
+def read_feeds(path: Path, names: list[str]) -> Iterator[tuple[str, Arrays]]:
+    """Each feed in a file or a folder, with a label. `names` are the model's inputs."""
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return dict(archive)
+        if not path.is_dir():
+            yield path.name, _read_file(path, names)
+        elif feed := _read_folder(path, names):
+            yield path.resolve().name, feed
+        else:
+            yield from _read_many(path, names)
     except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}.") from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
-            f"{path} is not an .npz file of plain arrays ({error}). "
-            "Write one with numpy.savez(file, name=array), with strings as dtype=str."
+            f"{error.filename or path} cannot be read: {error.strerror or error}."
         ) from None
 
 
@@ -32,3 +40,65 @@ def write_feed(path: Path, arrays: Mapping[str, Any]) -> None:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 plain = array.astype(str) if array.dtype == object else array
                 np.lib.format.write_array(member, plain, allow_pickle=False)
+
+
+def _read_file(path: Path, names: list[str]) -> Arrays:
+    if path.suffix.lower() == ".pb":
+        return _read_tensor(path, 0, names)
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except _UNREADABLE as error:
+        cause = "it holds something else" if "pickle" in str(error) else error
+        raise InputError(
+            f"{path} is not an .npz or .npy file of plain arrays ({cause}). "
+            "Write one with numpy.savez(file, name=array), with strings as dtype=str."
+        ) from None
+    if any(not re.fullmatch(r"arr_\d+", name) or name in names for name in arrays):
+        return {**arrays}
+    if path.stem in names and len(arrays) == 1:
+        return {path.stem: arrays.popitem()[1]}
+    if len(arrays) > 1 or len(names) > 1:
+        raise InputError(
+            f"{path} does not name its arrays, and the model takes {', '.join(map(repr, names))}. "
+            "Write it with numpy.savez(file, name=array)."
+        )
+    return {0: arrays.popitem()[1]} if arrays else {}
+
+
+def _read_folder(folder: Path, names: list[str]) -> Arrays:
+    """One feed, with a file for each input. Empty if it is another kind of folder."""
+    arrays: Arrays = {}
+    for file in sorted(folder.iterdir()):
+        if numbered := re.fullmatch(r"input_(\d+)\.pb", file.name):
+            arrays |= _read_tensor(file, int(numbered[1]), names)
+        elif file.suffix == ".npy" and file.stem in names and names[1:]:
+            arrays |= _read_file(file, names)
+    return arrays
+
+
+def _read_many(folder: Path, names: list[str]) -> Iterator[tuple[str, Arrays]]:
+    feeds = [
+        path
+        for path in sorted(folder.glob("[!.]*"))
+        if path.suffix.lower() in (".npz", ".npy") or path.name.startswith("test_data_set_")
+    ]
+    if not feeds:
+        raise InputError(
+            f"{folder} holds no .npz, .npy or test_data_set_*. Give a folder of feeds."
+        )
+    for path in feeds:
+        yield from read_feeds(path, names)
+
+
+def _read_tensor(path: Path, position: int, names: list[str]) -> Arrays:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        tensor = onnx.load_tensor(path, "protobuf")
+        array = onnx.numpy_helper.to_array(tensor, str(path.parent))
+    except (DecodeError, KeyError, onnx.checker.ValidationError, *_UNREADABLE) as error:
+        raise InputError(f"{path} is not a tensor ({error}). Save the feed as an .npz.") from None
+    return {tensor.name if tensor.name in names else position: array}

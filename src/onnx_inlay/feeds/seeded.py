@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx_inlay.errors import InputError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS, FLOAT, STRING
 from onnx_inlay.formats.schema import ModelProto, NodeProto, Shape, TensorProto, TypeProto
@@ -14,7 +15,9 @@ from onnx_inlay.ort.sessions import Feed
 SEEDED = "seeded"
 _STYLES = (SEEDED, "seeded positive", "all-ones", "all-zero")
 _LENGTHS = (8, 1, 64, 512)
-_MOST_ELEMENTS = 1 << 26
+_MOST_ELEMENTS, _MOST_SEEDED = 1 << 26, 1 << 28
+"""Of an input whose size is a guess, and of any input."""
+_HIGHEST_RANK = 64
 _KEEP_VALUES = {
     "Cast",
     "Expand",
@@ -29,6 +32,10 @@ _WIDEST_CALIBRATION = 1e4
 _SEQUENCE_LENGTHS, _TOTAL_LENGTH = 5, 6  # GroupQueryAttention's inputs
 
 
+class UnseedableError(InputError):
+    """No array can be made for an input."""
+
+
 def candidate_feeds(
     model: ModelProto, shapes: Mapping[str, Shape | None]
 ) -> Iterator[tuple[str, Feed]]:
@@ -38,11 +45,26 @@ def candidate_feeds(
     defaults = schema.initializer_names(model.graph)
     declared = {n: shapes.get(n, _declared_shape(types[n])) for n in types if n not in defaults}
     sizings = dict.fromkeys(_sizing(declared, length) for length in _LENGTHS)
+    _refuse_the_unseedable(dict(zip(declared, next(iter(sizings)), strict=True)))
     for style in _STYLES:
         for index, sizing in enumerate(sizings):
             if not index or max(map(math.prod, sizing)) <= _MOST_ELEMENTS:
                 sampler = _Sampler(model, style, dict(zip(declared, sizing, strict=True)))
                 yield f"{style} inputs", {n: sampler.value(n, types[n]) for n in declared}
+
+
+def _refuse_the_unseedable(shapes: Mapping[str, Sequence[int]]) -> None:
+    for name, shape in shapes.items():
+        if len(shape) > _HIGHEST_RANK:
+            raise UnseedableError(
+                f"input {name!r} has {len(shape)} dimensions, and NumPy holds {_HIGHEST_RANK}. "
+                "Export the model with fewer."
+            )
+        if math.prod(shape) > _MOST_SEEDED:
+            raise UnseedableError(
+                f"input {name!r} has {math.prod(shape):,} elements, which is too many to seed. "
+                "Check its size, or pass --inputs."
+            )
 
 
 def _declared_shape(kind: TypeProto) -> Shape | None:

@@ -42,6 +42,8 @@ ELEMENTS = {
     24: Element("float8e8m0", 8),
     25: Element("uint2", 2),
     26: Element("int2", 2),
+    27: Element("float6e2m3", 6),
+    28: Element("float6e3m2", 6),
 }
 TENSOR_TYPES = {f"tensor({element.name})": code for code, element in ELEMENTS.items()}
 """Element codes by ONNX Runtime's name for a value's type."""

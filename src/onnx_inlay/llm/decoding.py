@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 
 from onnx_inlay.formats.source import Source
 from onnx_inlay.llm.config import CONTEXT, LAST_POSITION, Decoder
-from onnx_inlay.ort.sessions import ONLY_FATAL, Feed, literal_options, run_feeds
+from onnx_inlay.ort.sessions import Feed, literal_options, open_stock, run_feeds
 from onnx_inlay.targets.protocol import Target
 
 _STEPS = 4
@@ -66,7 +65,7 @@ def compiled_logits(
     decoder: Decoder, static: Path, files: Sequence[Path], target: Target | None, ids: Sequence[int]
 ) -> list[Any]:
     """The same from the compiled models. A late stretch starts from the CPU's cache."""
-    prompt, step = (_compiled(file, target) for file in files)
+    prompt, step = map(target.open if target else open_stock, files)
     on_cpu, found = _on_cpu(static), []
     for passes in stretches(decoder):
         cache = _cache_before(decoder, on_cpu, ids, passes[0][0])
@@ -109,13 +108,5 @@ def _typed(session: Any, feed: Feed) -> Feed:
 def _on_cpu(model: Path) -> Any:
     """With packed kernels, as genai runs it: only those heed a MatMulNBits's `accuracy_level`."""
     skeleton = Source.from_file(model).skeleton()
-    options = literal_options(skeleton, prepack=True)
-    return ort.InferenceSession(skeleton.model, options, enable_fallback=False)
-
-
-def _compiled(model: Path, target: Target | None) -> Any:
-    options = ort.SessionOptions()
-    options.log_severity_level = ONLY_FATAL
-    if target:
-        target.attach(options, {})
-    return ort.InferenceSession(model, options, enable_fallback=False)
+    options = literal_options(skeleton.folder, prepack=True)
+    return open_stock(skeleton.model, options)

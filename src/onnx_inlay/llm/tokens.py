@@ -17,7 +17,7 @@ _TEXT = (
 
 def sample_ids(decoder: Decoder) -> list[int]:
     """As many as the context holds."""
-    ids = _tokenizer(decoder).compile().encode(_TEXT).ids
+    ids = _tokenizer(decoder).encode(_TEXT).ids
     return [token % decoder.vocabulary for token in islice(cycle(ids), decoder.context)]
 
 
@@ -43,6 +43,8 @@ def _tokenizer(decoder: Decoder) -> Any:
 
     path = decoder.folder / "tokenizer.json"
     try:
-        return Tokenizer.from_file(str(path))
+        tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # it raises nothing narrower
         raise ModelError(f"{path} cannot be read: {error}. Build the folder again.") from None
+    # Version 1 needs this step, and genai's model builder installs an earlier one.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer

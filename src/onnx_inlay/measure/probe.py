@@ -34,7 +34,7 @@ def _load(job: dict[str, Any], model: str | bytes) -> Any:
     if job["target"]:  # an artifact needs its plugin under stock, too
         from onnx_inlay.targets import target_named
 
-        target_named(*job["target"]).attach(options := options or ort.SessionOptions(), {})
+        return target_named(*job["target"]).open(Path(job["model"]))
     return ort.InferenceSession(model, options)
 
 

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnxruntime as ort
 
+from onnx_inlay.artifact.manifest import MANIFEST_KEY, Manifest
 from onnx_inlay.errors import InputError
-from onnx_inlay.feeds.files import read_feed
-from onnx_inlay.feeds.interface import check_feed, inputs_of, show_shape
+from onnx_inlay.feeds.given import given_feeds
+from onnx_inlay.feeds.interface import Input, inputs_of, show_shape
 from onnx_inlay.feeds.seeded import candidate_feeds
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.source import Source
 from onnx_inlay.ort.errors import plain_message
-from onnx_inlay.ort.sessions import ONLY_FATAL, Feed, run_feeds
+from onnx_inlay.ort.sessions import Feed, quiet_options, run_feeds
 from onnx_inlay.runtime.session import InferenceSession
 
 
@@ -24,18 +24,20 @@ class Run(NamedTuple):
     feed: Feed
     outputs: dict[str, Any]
     """Arrays. An item of a sequence or a map is named `output[key]`."""
+    notes: list[str]
 
 
 def run(model: Path, inputs: Path | None) -> Run:
     source = Source.from_file(model)
     proto = schema.parse(source.skeleton().model, source.name)
     candidates: Iterator[tuple[str, Feed]] = candidate_feeds(proto, {})
+    notes: list[str] = []
     if inputs:
-        given = check_feed(read_feed(inputs), inputs_of(proto.graph), str(inputs))
-        candidates = iter([(inputs.name, given)])
-    options = ort.SessionOptions()
-    options.log_severity_level = ONLY_FATAL
-    session = InferenceSession(model, options, enable_fallback=False)
+        (label, feed, notes), *others = given_feeds(inputs, _of_any_size(source, proto), {})
+        if others:
+            raise InputError(f"{inputs} holds {1 + len(others)} feeds. Give one of them.")
+        candidates = iter([(label, feed)])
+    session = InferenceSession(model, quiet_options(), enable_fallback=False)
     failures = []
     for label, feed in candidates:
         try:
@@ -43,8 +45,16 @@ def run(model: Path, inputs: Path | None) -> Run:
         except Exception as error:
             failures.append(f"{label}: {plain_message(error)}")
         else:
-            return Run(label, feed, dict(_arrays(outputs)))
+            return Run(label, feed, dict(_arrays(outputs)), notes)
     raise InputError(f"{model} fails on {failures[0]}. Try other values with --inputs.")
+
+
+def _of_any_size(source: Source, proto: schema.ModelProto) -> list[Input]:
+    """The model's inputs. Where it has variants, the session judges their shapes."""
+    record, inputs = source.outline.metadata.get(MANIFEST_KEY), inputs_of(proto.graph)
+    if record and Manifest.loads(record, source.name).variants:
+        return [value._replace(shape=None) for value in inputs]
+    return inputs
 
 
 def describe(array: Any) -> str:

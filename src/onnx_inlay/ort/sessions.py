@@ -4,11 +4,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_inference_collection
 
-from onnx_inlay.formats.source import Skeleton
+from onnx_inlay.formats.source import Skeleton, StrPath
 
 Feed = dict[str, Any]
 """Values by name: a model's inputs, or its outputs."""
+
+StockSession = onnxruntime_inference_collection.InferenceSession
+"""ONNX Runtime's own class. Programs may replace `onnxruntime.InferenceSession`, as we do."""
 
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 DISABLE_PREPACKING = "session.disable_prepacking"
@@ -17,7 +21,7 @@ NO_OPTIMISATION = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
 ONLY_FATAL = 4
 
 
-def literal_options(skeleton: Skeleton, *, prepack: bool = False) -> Any:
+def literal_options(weights_folder: StrPath, *, prepack: bool = False) -> Any:
     """Options that run a graph just as it is written, and log nothing: errors are raised."""
     options = ort.SessionOptions()
     options.graph_optimization_level = NO_OPTIMISATION
@@ -25,12 +29,24 @@ def literal_options(skeleton: Skeleton, *, prepack: bool = False) -> Any:
     options.add_session_config_entry(DISABLE_PREPACKING, "0" if prepack else "1")
     # Planned reuse trusts declared shapes, and an arena would hold on to every temporary.
     options.enable_mem_reuse = options.enable_cpu_mem_arena = False
-    options.add_session_config_entry(WEIGHTS_FOLDER, str(skeleton.folder))
+    options.add_session_config_entry(WEIGHTS_FOLDER, str(weights_folder))
     return options
 
 
+def quiet_options() -> Any:
+    """A user's defaults, but that errors are only raised."""
+    options = ort.SessionOptions()
+    options.log_severity_level = ONLY_FATAL
+    return options
+
+
+def open_stock(model: StrPath | bytes, options: Any = None) -> Any:
+    """A failure is never retried on the CPU alone."""
+    return StockSession(model, options or quiet_options(), enable_fallback=False)
+
+
 def open_literally(skeleton: Skeleton) -> Any:
-    return ort.InferenceSession(skeleton.model, literal_options(skeleton), enable_fallback=False)
+    return open_stock(skeleton.model, literal_options(skeleton.folder))
 
 
 def run_feeds(session: Any, feeds: Iterable[Mapping[str, Any]]) -> list[Feed]:
@@ -45,11 +61,11 @@ def run_on_cpu(
     skeleton: Skeleton, feeds: Iterable[Feed], optimise: bool = False, prepack: bool = False
 ) -> list[Feed]:
     """With no feeds, this only checks that the CPU has every kernel."""
-    options = literal_options(skeleton, prepack=prepack)
+    options = literal_options(skeleton.folder, prepack=prepack)
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-    return run_feeds(ort.InferenceSession(skeleton.model, options, enable_fallback=False), feeds)
+    return run_feeds(open_stock(skeleton.model, options), feeds)
 
 
 def signature(session: Any) -> dict[str, list[tuple[Any, ...]]]:

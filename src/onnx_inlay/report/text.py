@@ -12,7 +12,7 @@ from onnx_inlay.report.terminal import printable
 _WIDTH = 100
 
 
-def overview(plan: Plan, *, short: bool = False) -> str:
+def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
     """One screen, however large the model is."""
     most = 2 if short else 4
     target = plan.target

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import onnxruntime as ort
-
 from onnx_inlay.artifact.publishing import files_of, refuse_overwriting, staged_model
 from onnx_inlay.errors import ModelError
 from onnx_inlay.formats import schema
@@ -11,7 +9,7 @@ from onnx_inlay.formats.source import Source
 from onnx_inlay.formats.writer import write_weights
 from onnx_inlay.isolation import ChildError, call_in_child
 from onnx_inlay.ort.errors import explain_refusal, wants_custom_ops
-from onnx_inlay.ort.sessions import ONLY_FATAL
+from onnx_inlay.ort.sessions import open_stock
 
 _CPU_SPECIFIC = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
@@ -43,6 +41,4 @@ def convert(model: Path, output: Path) -> list[str]:
 
 
 def _load(path: Path) -> None:
-    options = ort.SessionOptions()
-    options.log_severity_level = ONLY_FATAL
-    ort.InferenceSession(path, options, enable_fallback=False)
+    open_stock(path)

@@ -1,27 +1,31 @@
 """Choose a route for a model: the packed cache, else in place, else as stock would load it."""
 
+import contextlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
 from onnx_inlay import memory
-from onnx_inlay.artifact.manifest import SHARED_NEEDS_A_DEVICE, Manifest
-from onnx_inlay.errors import ArtifactError, ModelError
+from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.formats.source import Source, StrPath
 from onnx_inlay.ort.errors import explain_refusal, is_ort_error, plain_message, wants_custom_ops
-from onnx_inlay.ort.sessions import CONTEXT_PATH, DISABLE_PREPACKING, WEIGHTS_FOLDER
+from onnx_inlay.ort.sessions import DISABLE_PREPACKING, WEIGHTS_FOLDER
 from onnx_inlay.runtime import entries, routes
 from onnx_inlay.runtime.options import CallerOptions, configured, lent
 from onnx_inlay.runtime.packed_cache import NotCachedError, PackedCache
 from onnx_inlay.runtime.routes import Layout, Observation, Route
+from onnx_inlay.runtime.settings import Packing
 from onnx_inlay.runtime.summary import Summary, summarise
-from onnx_inlay.storage.stamps import file_digest, stamp
+from onnx_inlay.storage.stamps import Stamp, file_digest, stamp
 from onnx_inlay.storage.store import Store
 
 # Azure's provider is in every stock build, and takes no node of an ordinary model.
 _CPU_PROVIDERS = {"CPUExecutionProvider", "AzureExecutionProvider"}
 _ATTEMPTS = 3
+_reasons_told: set[str] = set()
 
 
 class Request(NamedTuple):
@@ -31,6 +35,7 @@ class Request(NamedTuple):
     reads_model_options: bool
     cache: bool | StrPath
     prepack: bool
+    exact: bool
     borrow: bool
 
 
@@ -42,6 +47,10 @@ class Loaded(NamedTuple):
     cache: str
     cache_reason: str | None
     custom_ops: bool
+    entry: str | None
+    """The model in the packed cache, if that was loaded."""
+    stamps: Mapping[Path, Stamp]
+    """Otherwise, of the files that were."""
 
 
 Opener = Callable[[str | bytes, Any, bool], None]
@@ -60,11 +69,14 @@ class Loader:
         self._caller = CallerOptions.read(request.options, self._summary)
         self._entries = {} if request.prepack else {DISABLE_PREPACKING: "1"}
         self._custom_ops = False
+        self._entry: str | None = None
         self._new_mappings: set[bytes] | None = None
 
     def load(self) -> Loaded:
         if self._summary.manifest is not None:
-            return self._loaded(self._artifact(), "unused", "an artifact is compiled already")
+            return self._loaded(
+                self._artifact(self._summary.manifest), "unused", "an artifact is compiled already"
+            )
         if reason := self._needs_stock():
             return self._loaded(self._as_stock(reason), "unused", reason)
         try:
@@ -77,12 +89,18 @@ class Loader:
             if not is_ort_error(error):
                 raise
             layout = self._as_stock(f"loading in place failed: {plain_message(error)}")
+        if self._request.cache:
+            _warn_once(self._source, reason)
         return self._loaded(layout, "unused", reason)
 
     def _loaded(self, layout: Layout, cache: str, reason: str | None) -> Loaded:
-        self._source.forget()
+        source = self._source
+        origin = self._entry, {} if self._entry else _stamps(source, self._summary)
+        source.forget()
         seen = Observation(memory.private_bytes() - self._private_before, self._new_mappings)
-        return Loaded(self._summary, self._caller, layout, seen, cache, reason, self._custom_ops)
+        return Loaded(
+            self._summary, self._caller, layout, seen, cache, reason, self._custom_ops, *origin
+        )
 
     def _needs_stock(self) -> str | None:
         settings = self._caller.settings
@@ -108,14 +126,24 @@ class Loader:
         if unfit := [name for name in entries.UNCACHEABLE if name in settings.entries]:
             raise NotCachedError(f"the options set {unfit[0]}")
         settings = settings._replace(entries=settings.entries | self._entries)
-        off = self._request.disabled_optimizers
-        route, built = PackedCache(self._store, self._source, self._summary, settings, off).route()
-        try:
-            return self._open(route), "built" if built else "hit"
-        except Exception as error:  # such as eviction by another process a moment ago
-            if not is_ort_error(error):
-                raise
-            raise NotCachedError(f"its entry did not load: {plain_message(error)}") from None
+        off = sorted(self._request.disabled_optimizers)
+        packing = Packing(settings.graph_changing(), off, self._request.exact)
+        cache = PackedCache(self._store, self._source, self._summary, packing)
+        for may_rebuild in (True, False):
+            route, built = cache.route()
+            try:
+                layout = self._open(route)
+            except Exception as error:  # damage, or eviction by another process a moment ago
+                if not (is_ort_error(error) or isinstance(error, UnicodeError)):
+                    raise
+                if built or not (may_rebuild and cache.discard()):
+                    raise NotCachedError(
+                        f"its entry did not load: {plain_message(error)}"
+                    ) from None
+            else:
+                break
+        self._entry = str(route.model)
+        return layout, "built" if built else "hit"
 
     def _in_place(self) -> Layout:
         source = self._source
@@ -158,45 +186,17 @@ class Loader:
             message = explain_refusal(source.name, error)
         raise ModelError(message)
 
-    def _artifact(self) -> Layout:
-        from onnx_inlay.targets import target_named
+    def _artifact(self, record: str) -> Layout:
+        from onnx_inlay.runtime.artifacts import Artifact
 
-        source = self._source
-        manifest = Manifest.loads(self._summary.manifest or "", source.name)
-        manifest.check_side_files(source, self._store.fingerprint if self._store else file_digest)
-        route = routes.from_files(source)
-        if source.folder:  # contexts are looked for beside this path
-            beside = {CONTEXT_PATH: str(source.folder / "artifact.onnx")}
-            route = route._replace(entries={**route.entries, **beside})
-        contexts = sum(size for name, (size, _) in manifest.files.items() if name.endswith(".bin"))
-        copies = {**route.layout.copies, "NPU contexts, which the plugin loads itself": contexts}
-        route = route._replace(layout=route.layout._replace(copies=copies))
-        if manifest.shared:
-            if not target_named(manifest.target, manifest.soc).on_a_device():
-                raise ArtifactError(f"{source.name} {SHARED_NEEDS_A_DEVICE}")
-            route = route._replace(entries={**route.entries, "ep.share_ep_contexts": "1"})
-        options, hint = None, "Compile it again."
-        if manifest.contexts and not self._caller.has_providers:
-            target = target_named(manifest.target, manifest.soc)
-            if manifest.sdk_version != target.sdk_version:
-                hint = (
-                    f"It was built for {manifest.soc} with SDK {manifest.sdk_version}, and this is "
-                    f"SDK {target.sdk_version}. Install the matching plugin, or compile it again."
-                )
-            if _version(manifest.sdk_version) > _version(target.sdk_version):
-                raise ArtifactError(f"{source.name} needs a newer SDK. {hint}")
-            options = self._caller.copy()
-            if options.log_severity_level < 0:  # the plugin warns of features that nobody asked for
-                options.log_severity_level = 3
-            target.attach(options, self._request.providers)
+        artifact = Artifact(self._source, record, self._caller, self._request.providers)
+        route = artifact.route(self._store.fingerprint if self._store else file_digest)
         try:
-            return self._open(route, options)
+            return self._open(route, artifact.options())
         except Exception as error:
             if not is_ort_error(error):
                 raise
-            raise ArtifactError(
-                f"{source.name} did not load: {plain_message(error)}. {hint}"
-            ) from None
+            raise artifact.refusal(error) from None
 
     def _open(self, route: Route, attached: Any = None, *, original: bool = False) -> Layout:
         caller = self._caller
@@ -222,16 +222,32 @@ class Loader:
         return route.layout
 
 
+def _stamps(source: Source, summary: Summary) -> dict[Path, Stamp]:
+    files = [source.path] if source.path else []
+    with contextlib.suppress(ModelError):  # the caller's options may supply those weights
+        files += source.find(summary.external).values()
+    return {file: stamp(file) for file in files}
+
+
 def _open_store(cache: bool | StrPath) -> tuple[Store | None, str | None]:
     if not cache:
         return None, "cache=False"
-    store = Store(None if cache is True else cache)
     try:
+        store = Store(None if cache is True else cache)
         store.open()
-    except OSError as error:
+    except (OSError, InputError) as error:
         return None, f"the cache folder cannot be used: {error}"
     return store, None
 
 
-def _version(text: str) -> list[int]:
-    return [int(part) for part in text.split(".") if part.isdecimal()]
+def _warn_once(source: Source, reason: str) -> None:
+    if reason in _reasons_told:
+        return
+    _reasons_told.add(reason)
+    danger = " Its weights are mapped from its own files, so do not overwrite those."
+    warnings.warn(
+        f"{source.name} loads without onnx-inlay's cache: {reason}.{danger * bool(source.path)} "
+        "Pass cache=False to accept that.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

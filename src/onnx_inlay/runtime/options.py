@@ -1,7 +1,6 @@
 """Read and copy a caller's `SessionOptions`, which Python offers no direct way to do."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import onnxruntime as ort
 from onnxruntime.capi import _pybind_state as native
 
+from onnx_inlay.forking import ForkSafeLock
 from onnx_inlay.formats import numbers as pb
 from onnx_inlay.formats.elements import BOOL
 from onnx_inlay.formats.wire import encode
@@ -21,7 +21,7 @@ from onnx_inlay.runtime.summary import Summary
 if TYPE_CHECKING:
     from onnx_inlay.formats.outline import Weight
 
-_lending = threading.RLock()
+_lending = ForkSafeLock()
 _UINT8, _MARK = 2, 0xA5
 
 

@@ -3,17 +3,28 @@
 import contextlib
 import os
 import platform
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnxruntime as ort
 from numpy._core._multiarray_umath import __cpu_features__
 
 from onnx_inlay.formats.source import Source
 from onnx_inlay.runtime.routes import PACKED_MODEL, PACKED_WEIGHTS, Layout, Route
-from onnx_inlay.runtime.settings import Settings
+from onnx_inlay.runtime.settings import Packing
 from onnx_inlay.runtime.summary import Summary
 from onnx_inlay.storage.store import Entry, Store, key
+
+_TOO_LARGE = "its entry would be larger than INLAY_CACHE_LIMIT"
+_HARMLESS_VARIABLES = (
+    "ORT_DISABLE_TELEMETRY",
+    "ORT_INTER_OP_NUM_THREADS",
+    "ORT_INTRA_OP_NUM_THREADS",
+    "ORT_LOAD_CONFIG_FROM_MODEL",
+)
+_LEAST_SECONDS, _SLOWEST_BYTES, _SLOWEST_NODES = 60, 5e6, 100
+"""A build gets a minute, and a second more for so many bytes and so many nodes."""
 
 
 class NotCachedError(Exception):
@@ -23,19 +34,24 @@ class NotCachedError(Exception):
 class PackedCache:
     """The entry for one model under one set of options."""
 
-    def __init__(
-        self, store: Store, source: Source, summary: Summary, settings: Settings, off: Sequence[str]
-    ) -> None:
+    def __init__(self, store: Store, source: Source, summary: Summary, packing: Packing) -> None:
         self._store, self._source, self._summary = store, source, summary
-        self._settings, self._disabled_optimizers = settings.graph_changing(), sorted(off)
+        self._packing = packing
+        work = summary.weight_bytes / _SLOWEST_BYTES + summary.nodes / _SLOWEST_NODES
+        self._time_limit = _LEAST_SECONDS + work
         self._name = self._key(summary.digest)
 
     def route(self) -> tuple[Route, bool]:
         """Find or build the entry. Also says whether this call built it."""
         entry, built = self._find(), False
+        if entry is None and self._store.read_only:
+            raise NotCachedError(
+                f"{self._store.root} is read-only, and has no sound entry for this model, CPU, "
+                "ONNX Runtime and options. Run `inlay cache warm` on a like machine"
+            )
         if entry is None:
             try:
-                with self._store.lock(self._name):
+                with self._store.lock(self._name, 2 * self._time_limit):
                     if built := (entry := self._find()) is None:
                         entry = self._build()
                 assert entry is not None
@@ -48,11 +64,15 @@ class PackedCache:
         layout = Layout(ranges, 0, entry.data["copies"], entry.data["nodes"])
         return Route(str(entry.folder / PACKED_MODEL), {}, layout, level=0), built
 
+    def discard(self) -> bool:
+        entry = self._store.get(self._name)
+        return entry is None or self._store.discard(entry.folder)
+
     def _key(self, content: str) -> str:
         files = self._source.find(self._summary.external)
         external = {location: self._store.fingerprint(path) for location, path in files.items()}
-        options = self._settings, self._disabled_optimizers
-        return key("packed", content, external, options, ort.get_build_info(), _machine())
+        software = ort.get_build_info(), _environment()
+        return key("packed", content, external, self._packing, software, _machine())
 
     def _find(self) -> Entry | None:
         entry = self._store.get(self._name)
@@ -61,9 +81,6 @@ class PackedCache:
 
     def _build(self) -> Entry:
         import shutil
-
-        from onnx_inlay.isolation import ChildError, call_in_child
-        from onnx_inlay.runtime.packed_entry import pack
 
         source, size = self._source, self._summary.weight_bytes
         if size > self._store.limit:
@@ -74,11 +91,7 @@ class PackedCache:
             (folder := scratch / "entry").mkdir()
             if (path := source.path) is None:
                 (path := scratch / "buffer").write_bytes(source.data)
-            job = (path, source.folder, self._settings, self._disabled_optimizers, folder)
-            try:
-                data = call_in_child(pack, *job)
-            except ChildError as error:
-                raise NotCachedError(f"building its entry failed: {error}") from None
+            data = self._pack(path, folder)
             if self._key(self._store.fingerprint(path)) != self._name:
                 raise NotCachedError("the model changed while its entry was being built")
             if (needs := sum(file.stat().st_size for file in folder.iterdir())) > self._store.limit:
@@ -88,8 +101,27 @@ class PackedCache:
                     file.unlink()
             return self._store.publish(self._name, folder, source.given, data)
 
+    def _pack(self, path: Path, folder: Path) -> dict[str, Any]:
+        """A child gives its memory back. Where none can start, this process does the work."""
+        from onnx_inlay.isolation import ChildError, call_in_child
+        from onnx_inlay.runtime.packed_entry import pack
 
-_TOO_LARGE = "its entry would be larger than INLAY_CACHE_LIMIT"
+        work = partial(pack, path, self._source.folder, self._packing, folder)
+        try:
+            return call_in_child(work, timeout=self._time_limit)
+        except ChildError as error:
+            if error.kind != "start":
+                raise NotCachedError(f"building its entry failed: {error}") from None
+        try:
+            return work()
+        except RuntimeError as error:
+            raise NotCachedError(f"building its entry failed: {error}") from None
+
+
+def _environment() -> dict[str, str]:
+    """Some of ONNX Runtime's variables change how weights are packed, and it lists none."""
+    names = (name for name in os.environ if name.startswith(("ORT_", "MLAS_")))
+    return {name: os.environ[name] for name in names if name not in _HARMLESS_VARIABLES}
 
 
 def _machine() -> list[str]:

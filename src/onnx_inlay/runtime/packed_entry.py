@@ -1,7 +1,7 @@
-"""Build an entry of the packed cache. This runs in a child process."""
+"""Build an entry of the packed cache. This runs in a child process, where one can start."""
 
+import contextlib
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,11 @@ import onnxruntime as ort
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.source import Source
 from onnx_inlay.ort.errors import is_ort_error, plain_message, wants_custom_ops
-from onnx_inlay.ort.sessions import NO_OPTIMISATION, ONLY_FATAL, signature
+from onnx_inlay.ort.sessions import NO_OPTIMISATION, signature
 from onnx_inlay.runtime import routes
 from onnx_inlay.runtime.options import configured
-from onnx_inlay.runtime.routes import PACKED_MODEL, PACKED_WEIGHTS
-from onnx_inlay.runtime.settings import Settings
+from onnx_inlay.runtime.routes import PACKED_MODEL, PACKED_WEIGHTS, Route
+from onnx_inlay.runtime.settings import Packing
 
 _SAVING = {
     "session.optimized_model_external_initializers_file_name": PACKED_WEIGHTS,
@@ -22,17 +22,27 @@ _SAVING = {
 }
 
 
-def pack(
-    path: Path, base_dir: Path | None, settings: Settings, disabled: Sequence[str], folder: Path
-) -> dict[str, Any]:
+def pack(path: Path, base_dir: Path | None, packing: Packing, folder: Path) -> dict[str, Any]:
     """Returns the entry's layout, or a refusal that holds for good. Passing faults are raised."""
     route = routes.from_files(Source.from_file(path, base_dir))
+    if not packing.exact:
+        from onnx_inlay.runtime import inexact
+
+        with contextlib.suppress(inexact.NoGainError):
+            return inexact.pack(route, packing, folder, _save)
+        for file in folder.iterdir():
+            file.unlink()
+    return _save(route, packing, folder)
+
+
+def _save(route: Route, packing: Packing, folder: Path) -> dict[str, Any]:
+    settings = packing.settings
     level = settings.level if route.level is None else min(settings.level, route.level)
     options = configured(settings.options(), {**route.entries, **_SAVING})
     options.graph_optimization_level = ort.GraphOptimizationLevel(level)
     options.optimized_model_filepath = str(folder / PACKED_MODEL)
     try:
-        expected = signature(_open(route.model, options, disabled))
+        expected = signature(packing.open(route.model, options))
     except Exception as error:
         if wants_custom_ops(error):
             return {"refusal": "the model has custom ops"}
@@ -40,7 +50,7 @@ def pack(
     try:
         _drop_gained_inputs(folder / PACKED_MODEL, {name for name, *_ in expected["inputs"]})
         options = configured(settings.options(), {}, NO_OPTIMISATION)
-        if signature(_open(str(folder / PACKED_MODEL), options, disabled)) != expected:
+        if signature(packing.open(str(folder / PACKED_MODEL), options)) != expected:
             return {"refusal": "saving the model changes its inputs, outputs or metadata"}
     except Exception as error:
         if not is_ort_error(error) or shutil.disk_usage(folder).free < 1 << 20:
@@ -56,17 +66,6 @@ def pack(
         "copies": {**saved.inline_bytes, "kept in the graph by ONNX Runtime": inline},
         "nodes": saved.nodes,
     }
-
-
-def _open(model: str | bytes, options: Any, disabled: Sequence[str]) -> Any:
-    options.log_severity_level = ONLY_FATAL
-    return ort.InferenceSession(
-        model,
-        options,
-        disabled_optimizers=disabled,
-        enable_fallback=False,
-        read_config_from_model=False,
-    )
 
 
 def _drop_gained_inputs(path: Path, required: set[str]) -> None:

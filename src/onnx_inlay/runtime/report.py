@@ -12,6 +12,7 @@ from onnx_inlay.runtime.routes import Layout, Observation
 # What a session takes without any weights. Growth past this can only be copies.
 _BASE_OVERHEAD = 6 << 20
 _OVERHEAD_PER_NODE = 12 << 10
+_UNKNOWN = "unknown: offered for mapping, which cannot be measured here"
 _TRANSFORMED = "packed or rewritten by ONNX Runtime, which the packed cache would share"
 
 
@@ -33,6 +34,8 @@ class MemoryReport:
     """"hit", "built" or "unused"."""
     cache_reason: str | None
     """Why the packed cache is unused."""
+    unknown_bytes: int = 0
+    """Offered for mapping, on a system that does not show whether they were mapped."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -41,6 +44,7 @@ class MemoryReport:
         rows = [
             (self.mapped_bytes, "mapped"),
             (self.borrowed_bytes, "borrowed"),
+            *[(self.unknown_bytes, _UNKNOWN)] * bool(self.unknown_bytes),
             *((size, f"copied: {reason}") for reason, size in self.copies.items()),
             (self.private_bytes, "growth in private memory during the load"),
         ]
@@ -50,23 +54,22 @@ class MemoryReport:
 
 def account(layout: Layout, seen: Observation, cache: str, reason: str | None) -> MemoryReport:
     offered = sum(size for ranges in layout.ranges.values() for _, size in ranges)
-    mapped, borrowed = offered, layout.borrowed
-    if seen.new_mappings is not None:
-        present = file_ranges(seen.new_mappings)
-        mapped = sum(_covered(r, present.get(path, [])) for path, r in layout.ranges.items())
+    present = file_ranges(seen.new_mappings or set())
+    mapped = sum(_covered(r, present.get(path, [])) for path, r in layout.ranges.items())
+    borrowed, unknown = layout.borrowed, offered if seen.new_mappings is None else 0
     copies = dict(layout.copies)
-    transformed = offered - mapped
+    transformed = offered - mapped - unknown
     overhead = _BASE_OVERHEAD + _OVERHEAD_PER_NODE * layout.nodes
     unexplained = seen.growth - overhead - sum(copies.values()) - transformed
     if unexplained > 0 and borrowed:  # no list of mappings can show these
         transformed += min(unexplained, borrowed)
         borrowed -= min(unexplained, borrowed)
-    elif unexplained > max(overhead, transformed):
+    elif unexplained > max(overhead, transformed) and not unknown:
         copies["made by ONNX Runtime in addition to what it maps"] = unexplained
     copies[_TRANSFORMED if reason else "unpacked again by kernels that share nothing"] = transformed
     copies = {why: size for why, size in copies.items() if size}
     return MemoryReport(
-        mapped, borrowed, sum(copies.values()), copies, max(seen.growth, 0), cache, reason
+        mapped, borrowed, sum(copies.values()), copies, max(seen.growth, 0), cache, reason, unknown
     )
 
 

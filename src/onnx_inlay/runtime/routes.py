@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from onnx_inlay.formats.source import Source
 from onnx_inlay.ort.sessions import WEIGHTS_FOLDER
+from onnx_inlay.ort.versions import can_borrow_buffers
 from onnx_inlay.runtime import entries
 
 
@@ -76,6 +77,8 @@ def from_buffer(source: Source, *, borrow: bool) -> Route:
             return weight.holding(source.view(weight))
         if not borrow:
             _add(copies, "the buffer is free again after loading", weight.size)
+        elif not can_borrow_buffers():
+            _add(copies, "this ONNX Runtime cannot borrow a buffer", weight.size)
         elif (address + weight.offset) % max(bits(weight.element) // 8, 1):
             _add(copies, "not aligned in the buffer (use a path, a .ort or the cache)", weight.size)
         else:

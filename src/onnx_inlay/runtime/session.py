@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING, Any
 import onnxruntime as ort
 
 from onnx_inlay.artifact.manifest import Manifest, VariantFile
+from onnx_inlay.errors import InlayError
+from onnx_inlay.forking import no_forking
 from onnx_inlay.formats.source import Source, StrPath
-from onnx_inlay.ort.sessions import CONTEXT_PATH, WEIGHTS_FOLDER
+from onnx_inlay.ort.sessions import CONTEXT_PATH, WEIGHTS_FOLDER, StockSession
 from onnx_inlay.runtime import entries
+from onnx_inlay.runtime.inherited import ForkAwareSession
 from onnx_inlay.runtime.loading import Loaded, Loader, Request
 from onnx_inlay.runtime.settings import Settings, entry
+from onnx_inlay.storage.stamps import stamp
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -22,15 +26,16 @@ if TYPE_CHECKING:
 Providers = Sequence[str | tuple[str, dict[Any, Any]]]
 
 
-class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
+class InferenceSession(ForkAwareSession):
     """An ONNX Runtime session whose weights are mapped from a file or borrowed from a buffer.
 
-    It takes the stock session's arguments, has all of its methods, and adds three keywords.
+    It takes the stock session's arguments, has all of its methods, and adds four keywords.
 
     Args:
         path_or_bytes: An `.onnx` or `.ort` model or an artifact, as a path or any buffer.
         cache: Keep packed weights on disk, so that processes share them. True, False or a folder.
         prepack: Let kernels rearrange weights for speed. Without the cache, that copies them.
+        exact: Give stock's answers bit for bit. False loads sooner, and rounds differently.
         base_dir: Where a model given as a buffer finds its external data.
     """
 
@@ -47,11 +52,19 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         *,
         cache: bool | StrPath = True,
         prepack: bool = True,
+        exact: bool = True,
         base_dir: StrPath | None = None,
         **kwargs: Any,
     ) -> None:
-        self._cache = cache if isinstance(cache, bool) else os.path.abspath(cache)  # noqa: PTH100
-        self._prepack, self._kwargs = prepack, kwargs
+        cache = cache if isinstance(cache, bool) else os.path.abspath(cache)  # noqa: PTH100
+        self._keywords: dict[str, Any] = {
+            "cache": cache,
+            "prepack": prepack,
+            "exact": exact,
+            **kwargs,
+        }
+        # The base class sets this only as it loads, and reads it after any failure.
+        self._fallback_providers = ["CPUExecutionProvider"]
         self._loaded: Loaded | None = None
         self._borrow = True
         self._variants: list[tuple[VariantFile, InferenceSession | None]] = []
@@ -96,13 +109,13 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
     ) -> Any:
         variant = self._variant_for(input_dict_ort_values)
-        return ort.InferenceSession.run_with_ort_values(
+        return StockSession.run_with_ort_values(
             variant, output_names, input_dict_ort_values, run_options
         )
 
     def run_async(self, output_names: Any, input_feed: Any, *args: Any, **kwargs: Any) -> Any:
         variant = self._variant_for(input_feed)
-        return ort.InferenceSession.run_async(variant, output_names, input_feed, *args, **kwargs)
+        return StockSession.run_async(variant, output_names, input_feed, *args, **kwargs)
 
     def _variant_for(self, feed: Any) -> "InferenceSession":
         if not self._variants:
@@ -116,14 +129,9 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         """All at once, so that they are from one compile whatever happens to the folder later."""
         listed = Manifest.loads(manifest, self._source.name).variants
         if listed and self._source.folder is not None:
-            keywords: dict[str, Any] = {
-                "cache": self._cache,
-                "prepack": self._prepack,
-                **self._kwargs,
-            }
             given = self._sess_options_initial, providers, provider_options
             others = [
-                InferenceSession(self._source.folder / v.file, *given, **keywords)
+                InferenceSession(self._source.folder / v.file, *given, **self._keywords)
                 for v in listed[1:]
             ]
             self._variants = list(zip(listed, [None, *others], strict=True))
@@ -149,12 +157,7 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
             raise TypeError("only a session made from a path can be pickled")
         if caller.has_providers or caller.supplies_weights or self._loaded.custom_ops:
             raise TypeError("options that hold providers, weights or custom ops cannot be pickled")
-        keywords: dict[str, Any] = {
-            "cache": self._cache,
-            "prepack": self._prepack,
-            "base_dir": self._source.folder,
-        }
-        reopen = partial(_reopen, type(self), **keywords, **self._kwargs)
+        reopen = partial(_reopen, type(self), base_dir=self._source.folder, **self._keywords)
         settings = caller.settings if caller.original is not None else None
         return reopen, (self._source.given, settings, *self._asked_providers)
 
@@ -165,39 +168,53 @@ class InferenceSession(ort.InferenceSession):  # type: ignore[misc]
         disabled_optimizers: Iterable[str] | None = None,
     ) -> None:
         """The base class calls this to load, and again whenever the providers change."""
-        create = super()._create_inference_session
-        disabled = list(disabled_optimizers or ())
-
-        def open_session(model: str | bytes, options: Any, options_name_providers: bool) -> None:
-            is_path = isinstance(model, str)
-            self._model_path, self._model_bytes = (model, None) if is_path else (None, model)
-            self._sess_options = options
-            try:
-                if options_name_providers:
-                    self.disable_fallback()  # the CPU alone cannot run an artifact
-                    create(None, None, disabled)
-                else:
-                    create(providers, provider_options, disabled)
-            finally:
-                self._model_path = self._source.path and self._source.given
-                self._model_bytes = None
-
+        self._asked_providers = providers, provider_options
+        self._disabled_optimizers = list(disabled_optimizers or ())
         request = Request(
             self._sess_options_initial,
             _by_name(providers, provider_options),
-            disabled,
+            self._disabled_optimizers,
             self._read_config_from_model,
-            self._cache,
-            self._prepack,
+            self._keywords["cache"],
+            self._keywords["prepack"],
+            self._keywords["exact"],
             self._borrow,
         )
         known = self._loaded.summary if self._loaded and not self._source.path else None
-        self._loaded = Loader(self._source, request, open_session, known).load()
+        try:
+            with no_forking():
+                self._loaded = Loader(self._source, request, self._open_native, known).load()
+        except InlayError:
+            self.disable_fallback()  # no other provider would help
+            raise
         settings = self._loaded.caller.settings
         self._arena_is_stale = self._loaded.cache != "unused" and settings.has_own_arena
-        self._asked_providers = providers, provider_options
         if manifest := self._loaded.summary.manifest:
             self._open_variants(manifest, providers, provider_options)
+
+    def _open_native(self, model: str | bytes, options: Any, options_name_providers: bool) -> None:
+        is_path = isinstance(model, str)
+        self._model_path, self._model_bytes = (model, None) if is_path else (None, model)
+        self._sess_options = options
+        if options_name_providers:
+            self.disable_fallback()  # the CPU alone cannot run an artifact
+        providers = (None, None) if options_name_providers else self._asked_providers
+        try:
+            super()._create_inference_session(*providers, self._disabled_optimizers)
+        finally:
+            self._model_path = self._source.path and self._source.given
+            self._model_bytes = None
+
+    def _open_again(self, inherited: Any) -> None:
+        """Only from the very weights that the parent loaded."""
+        loaded = self._loaded
+        assert loaded is not None
+        if not loaded.caller.settings.has_threads:
+            return
+        if loaded.entry:
+            self._open_native(loaded.entry, inherited.session_options, False)
+        elif all(stamp(file) == before for file, before in loaded.stamps.items()):
+            self._create_inference_session(*self._asked_providers, self._disabled_optimizers)
 
 
 def _reopen(

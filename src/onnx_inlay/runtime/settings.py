@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import onnxruntime as ort
 
+from onnx_inlay.ort.sessions import ONLY_FATAL, StockSession
 from onnx_inlay.runtime import entries
 
 _LEVEL = "graph_optimization_level"
@@ -38,6 +39,11 @@ class Settings(NamedTuple):
         shared = self.entries.get("session.use_env_allocators") == "1"
         return self.properties["enable_cpu_mem_arena"] and not shared
 
+    @property
+    def has_threads(self) -> bool:
+        is_parallel = self.properties["execution_mode"] == ort.ExecutionMode.ORT_PARALLEL.value
+        return bool(is_parallel or self.properties["intra_op_num_threads"] != 1)
+
     def graph_changing(self) -> Self:
         return self._replace(
             properties={name: self.properties[name] for name in _GRAPH_CHANGING_PROPERTIES},
@@ -56,6 +62,24 @@ class Settings(NamedTuple):
             else:
                 options.add_free_dimension_override_by_denotation(denotation, size)
         return options
+
+
+class Packing(NamedTuple):
+    """All of a caller's choices that an entry of the packed cache depends on."""
+
+    settings: Settings
+    disabled_optimizers: Sequence[str]
+    exact: bool
+
+    def open(self, model: str | bytes, options: Any) -> Any:
+        options.log_severity_level = ONLY_FATAL
+        return StockSession(
+            model,
+            options,
+            disabled_optimizers=self.disabled_optimizers,
+            enable_fallback=False,
+            read_config_from_model=False,
+        )
 
 
 def entry(options: Any, name: str) -> str | None:

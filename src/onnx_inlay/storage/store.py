@@ -1,21 +1,20 @@
-"""A private folder of checked entries, published by rename and evicted least recently used."""
+"""A folder of checked entries, published by rename and evicted least recently used."""
 
 import contextlib
 import json
 import os
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnx_inlay._version import __version__
-from onnx_inlay.errors import InputError
-from onnx_inlay.storage.stamps import digest, file_digest, stamp
+from onnx_inlay.storage import trust
+from onnx_inlay.storage.location import cache_folder, cache_limit
+from onnx_inlay.storage.stamps import Stamp, digest, file_digest, sampled_digest, stamp
 
 _LAYOUT = "inlay-1"
 _MANIFEST = "manifest.json"
-_DEFAULT_LIMIT = 20 << 30
 _MOST_NOTES = 50_000
 _SMALLEST_STAMPED = 1 << 16
 
@@ -40,36 +39,40 @@ def key(kind: str, *parts: object) -> str:
 
 class Store:
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        """Use `folder`, or else INLAY_CACHE_DIR, or else the user's cache folder."""
-        if not (folder := folder or os.environ.get("INLAY_CACHE_DIR")):
-            from platformdirs import user_cache_dir
-
-            folder = user_cache_dir("onnx-inlay", appauthor=False)
         # All that we write and delete is in a subfolder, so any folder is safe to give.
-        self.root = Path(folder).expanduser().absolute() / _LAYOUT
-        limit = os.environ.get("INLAY_CACHE_LIMIT")
-        self.limit = _parse_limit(limit) if limit else _DEFAULT_LIMIT
+        self.root = cache_folder(folder) / _LAYOUT
+        self.limit = cache_limit()
+        self.read_only = self._shared = False
 
     def open(self) -> None:
-        """Create the folder if need be. Raises `OSError` unless it is this user's alone."""
-        self.root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.root.mkdir(mode=0o700, exist_ok=True)
-        status = self.root.stat()
-        if sys.platform != "win32" and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
-            raise PermissionError(f"another user can write to {self.root}")
-        for name in ("entries", "locks", "notes", "scratch"):
+        """Create the folder if need be. Raises `OSError` unless it can be read and trusted."""
+        if not self.root.exists():
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        trust.require_trusted(self.root)
+        if not trust.may(os.X_OK, self.root):
+            raise PermissionError(f"this user cannot read {self.root}. Run `chmod -R a+rX` on it")
+        self._shared = trust.others_can_enter(self.root)
+        self.read_only = not trust.may(os.W_OK, self.root)
+        for name in () if self.read_only else ("entries", "locks", "notes", "scratch"):
             (self.root / name).mkdir(mode=0o700, exist_ok=True)
+
+    def share(self) -> None:
+        """Let every user read it."""
+        for path in (self.root, *self.root.rglob("*")):
+            path.chmod(0o755 if path.is_dir() else 0o644)
+        self.root.parent.chmod(self.root.parent.stat().st_mode | 0o011)
 
     def recall(self, name: str) -> Any:
         """A small value left by `remember`, or None."""
         try:
-            return _read_sealed(self.root / "notes" / name)
+            self._require_trusted(self.root / "notes", note := self.root / "notes" / name)
+            return trust.read_sealed(note)
         except (OSError, ValueError):
             return None
 
     def remember(self, name: str, value: object) -> None:
         with contextlib.suppress(OSError):  # a note only saves time
-            _write_sealed(self.root / "notes" / name, value)
+            trust.write_sealed(self.root / "notes" / name, value)
 
     def fingerprint(self, path: Path) -> str:
         """A digest of the file's content, read again only when the file has been written to."""
@@ -77,18 +80,27 @@ class Store:
         if before.size < _SMALLEST_STAMPED or not before.settled:
             return file_digest(path)
         name = key("stamp", *before)
-        if (found := self.recall(name)) is None:
-            found = file_digest(path)
-            if stamp(path) == before:
-                self.remember(name, found)
-        return str(found)
+        if found := self.recall(name):
+            return str(found)
+        if self.read_only:
+            return self._fingerprint_of_a_copy(path, before)
+        found = file_digest(path)
+        if stamp(path) == before:
+            self.remember(name, found)
+            self.remember(_name_for_copies(path, before), found)
+        return found
 
     def get(self, name: str) -> Entry | None:
         """The entry, if it is there and every file in it is as it was published."""
         folder = self.root / "entries" / name
         try:
-            manifest = _read_sealed(folder / _MANIFEST)
-            if any(self.fingerprint(folder / f) != sum_ for f, sum_ in manifest["files"].items()):
+            manifest = trust.read_sealed(folder / _MANIFEST)
+            files = {folder / file: sum_ for file, sum_ in manifest["files"].items()}
+            self._require_trusted(folder.parent, folder, folder / _MANIFEST, *files)
+            if sum(file.stat().st_size for file in files) != manifest["size"]:
+                return None
+            # Where nothing can be noted, every load would read every byte.
+            if not self.read_only and any(self.fingerprint(f) != sum_ for f, sum_ in files.items()):
                 return None
         except (OSError, ValueError):
             return None
@@ -96,22 +108,32 @@ class Store:
             os.utime(folder)
         return Entry(folder, manifest["label"], manifest["size"], 0, manifest["data"])
 
+    def is_damaged(self, entry: Entry) -> bool:
+        """Read every byte, whatever the files' times say."""
+        try:
+            sums = trust.read_sealed(entry.folder / _MANIFEST)["files"]
+            return any(file_digest(entry.folder / file) != sum_ for file, sum_ in sums.items())
+        except (OSError, ValueError):
+            return entry.folder.exists()  # or it was evicted meanwhile
+
     def publish(self, name: str, folder: Path, label: str, data: object) -> Entry:
         """Turn a folder in `scratch` into an entry. Call it while holding `lock(name)`."""
         files = list(folder.iterdir())
         size = sum(file.stat().st_size for file in files)
+        for path in (folder, *files):
+            trust.keep_others_from_writing(path)
         sums = {file.name: self.fingerprint(file) for file in files}
-        _write_sealed(
+        trust.write_sealed(
             folder / _MANIFEST, {"label": label, "size": size, "files": sums, "data": data}
         )
         self.discard(home := self.root / "entries" / name)
         return Entry(folder.rename(home), label, size, 0, data)
 
-    def lock(self, name: str) -> contextlib.AbstractContextManager[object]:
+    def lock(self, name: str, timeout: float = -1) -> contextlib.AbstractContextManager[object]:
         """Exclude other builders of this entry. The system releases it if its holder dies."""
         from filelock import FileLock
 
-        return FileLock(self.root / "locks" / name, poll_interval=0.02)
+        return FileLock(self.root / "locks" / name, timeout, poll_interval=0.02)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -136,7 +158,7 @@ class Store:
             with contextlib.suppress(OSError):  # evicted meanwhile
                 size = sum(file.stat().st_size for file in folder.iterdir())
                 try:
-                    label = _read_sealed(folder / _MANIFEST)["label"]
+                    label = trust.read_sealed(folder / _MANIFEST)["label"]
                 except (OSError, ValueError):
                     label = "(damaged)"
                 found.append(Entry(folder, label, size, folder.stat().st_mtime, None))
@@ -171,6 +193,23 @@ class Store:
         _remove(grave)
         return True
 
+    def _require_trusted(self, *paths: Path) -> None:
+        for path in paths if self._shared else ():
+            trust.require_trusted(path)
+
+    def _fingerprint_of_a_copy(self, path: Path, found: Stamp) -> str:
+        """An image's files get new stamps when it is unpacked, one layer after another."""
+        name = _name_for_copies(path, found)
+        with contextlib.suppress(OSError):
+            trust.require_trusted(path)
+            is_no_newer = found.changed <= stamp(self.root / "notes" / name).changed
+            if is_no_newer and (noted := self.recall(name)):
+                return str(noted)
+        with contextlib.suppress(OSError):
+            if not (spare := _temporary_store()).read_only:
+                return spare.fingerprint(path)
+        return file_digest(path)
+
     def _sweep_scratch(self) -> float:
         """Remove abandoned working folders. Returns when the oldest live one was made."""
         from filelock import FileLock, Timeout
@@ -188,26 +227,22 @@ class Store:
         return oldest
 
 
+def _name_for_copies(path: Path, found: Stamp) -> str:
+    """From what copying a file into an image keeps."""
+    whole_seconds = found.modified // 10**9
+    return key("copy", str(path), found.size, whole_seconds, sampled_digest(path, found.size))
+
+
+def _temporary_store() -> Store:
+    import tempfile
+
+    user = 0 if sys.platform == "win32" else os.geteuid()
+    store = Store(Path(tempfile.gettempdir(), f"onnx-inlay-{user}"))
+    store.open()
+    return store
+
+
 def _remove(folder: Path) -> None:
     import shutil  # here, because importing it takes a tenth of a small model's warm load
 
     shutil.rmtree(folder, ignore_errors=True)
-
-
-def _parse_limit(text: str) -> int:
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.strip().upper())):
-        raise InputError(f"INLAY_CACHE_LIMIT is {text!r}. Give a size such as 500M or 20G.")
-    return int(float(match[1]) * 2 ** (10 * " KMGT".index(match[2] or " ")))
-
-
-def _write_sealed(path: Path, value: object) -> None:
-    """JSON behind its own digest, so that a torn or damaged file is never believed."""
-    text = json.dumps(value).encode()
-    path.write_bytes(digest(text).encode() + b"\n" + text)
-
-
-def _read_sealed(path: Path) -> Any:
-    seal, _, text = path.read_bytes().partition(b"\n")
-    if seal != digest(text).encode():
-        raise ValueError(f"{path} is damaged")
-    return json.loads(text)

@@ -4,15 +4,21 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from urllib.parse import quote, unquote
 
 import numpy as np
 
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.ort.sessions import Feed
 
+if TYPE_CHECKING:
+    from onnx_inlay.formats.schema import NodeProto
+
 Host = Literal["npu", "emulator", "compile-only"]
 """Where this machine runs compiled models, if it can."""
+ProviderOptions = Mapping[str, Mapping[str, str]]
+"""What a caller asked of each provider, by its name."""
 Objection = Literal["op", "variable input", "other"]
 """What a refusal is about: the op itself, an input that must be constant, or anything else."""
 
@@ -53,14 +59,33 @@ class Arithmetic:
         return float(np.finfo(self.dtype).eps)
 
 
-def node_name(position: int) -> str:
-    """A piece's nodes are named by position, which is how a `Group` refers to them."""
-    return f"inlay_node_{position}_"
+class Timing(NamedTuple):
+    """One node of a profile."""
+
+    node: str
+    """As it was named when it was built."""
+    time: float
+    """In one run."""
+    unit: str
+
+
+def node_name(position: int, user_node: str = "") -> str:
+    """A piece's nodes are named by position, which is how a `Group` refers to them.
+
+    In an artifact the user's name comes first, for a device's profile to show.
+    """
+    prefix = f"{quote(user_node, safe='/:#')}|" if user_node else ""
+    return f"{prefix}inlay_node_{position}_"
+
+
+def user_node_in(name: str) -> str | None:
+    found = re.search(r"([^|]*)\|inlay_node_\d+_", name)
+    return unquote(found[1]) if found else None
 
 
 def node_position(name: str) -> int | None:
     """None for a node that ONNX Runtime added. One that it converts to NHWC gains a suffix."""
-    ours = re.fullmatch(r"inlay_node_(\d+)_(?:_token_\d+)*", name)
+    ours = re.fullmatch(r"(?:[^|]*\|)?inlay_node_(\d+)_(?:_token_\d+)*", name)
     return int(ours[1]) if ours else None
 
 
@@ -79,6 +104,10 @@ class Target(Protocol):
     @property
     def sdk_version(self) -> str:
         """Dotted numbers. Raises `TargetError` if the software is missing."""
+
+    @property
+    def options(self) -> Mapping[str, str]:
+        """The provider options that it builds with."""
 
     @property
     def cache_key(self) -> str:
@@ -108,6 +137,18 @@ class Target(Protocol):
     def on_a_device(self) -> bool:
         """Does this machine have the real thing?"""
 
+    def own_chip(self) -> str | None:
+        """This machine's, named as `soc` would be. None off a device, or if it is unknown."""
+
+    def misfit(self, asked: ProviderOptions) -> str | None:
+        """Why what was built for `soc` must not run here with these options."""
+
+    def start_failure(self, asked: ProviderOptions) -> str | None:
+        """The software's own words, if it cannot start with these options."""
+
+    def computes_floats(self) -> bool:
+        """Or only quantised ops?"""
+
     def objection(self, refusal: str) -> Objection: ...
 
     def check(self) -> Host:
@@ -124,8 +165,19 @@ class Target(Protocol):
     ) -> list[list[Feed]]:
         """Build the pieces over one set of weights, and run each on its feeds at once."""
 
+    def join(self, contexts: Sequence["NodeProto"]) -> str | None:
+        """Adjust the EPContext nodes that go into one model. Returns a note for the plan."""
+
+    def loadable(self, artifact: bytes) -> bytes:
+        """An artifact's graph, in a form that this machine loads."""
+
+    def read_profile(self, path: Path) -> list[Timing]: ...
+
+    def open(self, model: Path) -> Any:
+        """A stock session on a built piece or an artifact."""
+
     def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
         """Run a built piece or an artifact as a user would. Returns each feed's outputs."""
 
-    def attach(self, options: Any, provider_options: Mapping[str, Mapping[str, str]]) -> None:
+    def attach(self, options: Any, asked: ProviderOptions) -> None:
         """Add the provider to `SessionOptions`, with whatever the caller asked of it by name."""

@@ -9,6 +9,7 @@ from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.npu import Npu
 from onnx_inlay.errors import InputError
 from onnx_inlay.formats.source import StrPath
+from onnx_inlay.ort.versions import require_compiling
 from onnx_inlay.storage.store import Store
 from onnx_inlay.targets.protocol import Target
 
@@ -33,6 +34,7 @@ def open_devices(
 ) -> Iterator[Devices]:
     if not (timeout > 0 and jobs > 0):
         raise InputError(f"timeout is {timeout} and jobs is {jobs}. Both must be above zero.")
+    require_compiling()
     timeout = min(timeout, _FOREVER)
     patience = max(timeout, _PATIENCE)
     with (

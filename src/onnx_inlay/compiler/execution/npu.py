@@ -5,6 +5,7 @@ import platform
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,6 +37,9 @@ class Npu:
         self._software = [target.name, target.soc, target.sdk_version, target.cache_key]
         self._software += [type(target).__qualname__, ort.__version__]
         self._workers = Workers(timeout)
+        # A context's bytes depend on what its process built before, and these only survey.
+        self._unused = Workers(timeout)
+        self._partitions: dict[str, str] = {}
         self._threads = ThreadPoolExecutor(jobs)
         self._failed_builds: dict[str, ChildError] = {}
         self._failure_repeated = False
@@ -43,6 +47,7 @@ class Npu:
 
     def close(self) -> None:
         self._workers.close()  # first, because the threads are waiting for them
+        self._unused.close()
         self._threads.shutdown(cancel_futures=True)
 
     def host(self) -> Host:
@@ -54,6 +59,22 @@ class Npu:
                 f"the {self.target.name} target cannot start for {self.target.soc}: "
                 f"{plain_message(error)}. `inlay doctor` checks the installation."
             ) from None
+
+    def refuse_another_chip(self) -> None:
+        """A device builds for its own chip, whichever it is told."""
+        own = self._workers.call(self.target.own_chip) if self.host() == "npu" else None
+        if own not in (None, self.target.soc):
+            raise TargetError(
+                f"this device builds only for its own chip, {own}, and not for {self.target.soc}. "
+                f"Pass --soc {own}, or compile on an x86-64 machine."
+            )
+
+    def misfit(self) -> str | None:
+        return self._workers.call(self.target.misfit, {}) if self.host() == "npu" else None
+
+    def computes_floats(self) -> bool:
+        ask = partial(self._unused.call, self.target.computes_floats)
+        return bool(cache.noted(self._store, self.key("floats"), ask))
 
     def each(
         self, work: Callable[[_T], _R], items: Sequence[_T], progress: Callable[[int, int], None]
@@ -69,28 +90,39 @@ class Npu:
 
     def survey(self, piece: Piece) -> list[Group]:
         def ask() -> list[Any]:
-            return _plain(self._twice(self.target.survey, piece.skeleton))
+            return _plain(self._twice(self._unused.call, self.target.survey, piece.skeleton))
 
         return _in_graph(cache.noted(self._store, self.key("survey", piece.digest), ask), piece)
 
     def build(self, piece: Piece) -> Built:
-        name = self.key("piece", piece.digest)
-        if name in self._failed_builds:
-            raise self._failed_builds[name]
+        """For a trial."""
+        name = self._partitions.get(piece.digest) or self.key("piece", piece.digest)
+        return self._build(piece, name, self._workers.call)
+
+    def build_partition(self, piece: Piece) -> Built:
+        """For the artifact: the same bytes every time."""
+        name = self.key("partition", piece.digest, piece.labels)
+        built = self._build(piece, name, self._unused.call_last)
+        self._partitions[piece.digest] = name
+        return built
+
+    def _build(self, piece: Piece, name: str, call: Callable[..., Any]) -> Built:
+        if piece.digest in self._failed_builds:
+            raise self._failed_builds[piece.digest]
 
         def make(folder: Path) -> list[Any]:
-            return _plain(self._twice(self.target.build, piece.skeleton, folder / _BUILT))
+            return _plain(self._twice(call, self.target.build, piece.skeleton, folder / _BUILT))
 
         label = f"{len(piece.nodes)} nodes for {self.target.soc}"
         try:
             entry = cache.entry(self._store, name, label, make)
         except ChildError as error:
-            self._failed_builds[name] = error
+            self._failed_builds[piece.digest] = error
             raise
         return read_built(entry.folder / _BUILT, piece, _in_graph(entry.data, piece))
 
     def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
-        return self._twice(self.target.run, model, feeds)
+        return self._twice(self._workers.call, self.target.run, model, feeds)
 
     def run_afresh(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
         return self.call_afresh(self.target.run, model, feeds)
@@ -112,14 +144,14 @@ class Npu:
         """Name something in the cache that depends on the target's software."""
         return key(kind, self._software, *parts)
 
-    def _twice(self, method: Callable[..., _R], *args: object) -> _R:
+    def _twice(self, call: Callable[..., _R], method: Callable[..., _R], *args: object) -> _R:
         """A failure is blamed on a model only if it repeats.
 
         Once one has, a search for its cause follows, whose failures are expected.
         """
         started = time.monotonic()
         try:
-            return self._workers.call(method, *args)
+            return call(method, *args)
         except ChildError as error:
             if error.kind == "timeout" or self._failure_repeated:
                 raise
@@ -127,7 +159,7 @@ class Npu:
         finally:
             _log.debug("%s took %.2f s", method.__name__, time.monotonic() - started)
         try:
-            return self._workers.call(method, *args)
+            return call(method, *args)
         except ChildError:
             self._failure_repeated = True
             raise

@@ -20,6 +20,8 @@ class Piece(NamedTuple):
     skeleton: Skeleton
     digest: str
     """Of all that is in it, wherever its weights lie."""
+    labels: Sequence[str] = ()
+    """The user's name that each node carries, if any do. They are not in the digest."""
 
 
 def cut_out(graph: Graph, nodes: Iterable[int], exposed: Collection[str] = ()) -> Piece:
@@ -60,6 +62,14 @@ def side_by_side(
     model.graph.initializer.extend(graph.initializers[name] for name in weights)
     skeleton = Skeleton(model.SerializeToString(), graph.folder)
     return Piece(nodes, inputs, list(outputs), skeleton, digest(content))
+
+
+def labelled(piece: Piece, labels: Sequence[str]) -> Piece:
+    model = ModelProto.FromString(piece.skeleton.model)
+    for position, (node, label) in enumerate(zip(model.graph.node, labels, strict=True)):
+        node.name = node_name(position, label)
+    skeleton = piece.skeleton._replace(model=model.SerializeToString())
+    return piece._replace(skeleton=skeleton, labels=labels)
 
 
 def giving(graph: Graph, model: ModelProto, names: Iterable[str]) -> Skeleton:

@@ -11,7 +11,7 @@ from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.graph import is_random
 from onnx_inlay.compiler.job import Job
 from onnx_inlay.errors import InputError
-from onnx_inlay.feeds.seeded import SEEDED, candidate_feeds
+from onnx_inlay.feeds.seeded import SEEDED, UnseedableError, candidate_feeds
 from onnx_inlay.formats.schema import all_graphs
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import lacks_kernel, plain_message
@@ -38,7 +38,10 @@ class Answers:
             for node in nodes
             for attribute in node.attribute
         )
-        self.label, self.feeds, self.outputs = self._given() if job.feeds else self._seeded()
+        try:
+            self.label, self.feeds, self.outputs = self._given() if job.feeds else self._seeded()
+        except UnseedableError as error:
+            raise UnverifiableError(str(error).rstrip(".")) from None
         found = _nans(self.outputs)
         if len(found) == sum(map(len, self.outputs)) and all(n.size and n.all() for n in found):
             raise UnverifiableError(f"the source gives only NaN with {self.label}. Pass --inputs")

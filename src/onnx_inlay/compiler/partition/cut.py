@@ -7,7 +7,7 @@ from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE, Graph
-from onnx_inlay.compiler.ir.pieces import Piece, cut_out
+from onnx_inlay.compiler.ir.pieces import Piece, cut_out, labelled
 from onnx_inlay.compiler.job import Policy
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.placement import Placement
@@ -41,7 +41,8 @@ class Cut(NamedTuple):
 
     def pieces(self) -> list[Piece]:
         graph, exposed = self.prepared.graph, self.placement.exposed
-        return [cut_out(graph, nodes, exposed) for nodes in self.npu_partitions]
+        pieces = (cut_out(graph, nodes, exposed) for nodes in self.npu_partitions)
+        return [labelled(piece, [*map(self.prepared.label, piece.nodes)]) for piece in pieces]
 
 
 def cycles(graph: Graph, placement: Placement) -> Demotion | None:

@@ -59,6 +59,13 @@ def imprecise(fault: str) -> Reason:
     )
 
 
+def must_be_quantised(soc: str) -> Reason:
+    return Reason(
+        f"{soc} has no float arithmetic, so the model must be quantised",
+        "Quantise it to QDQ form with onnxruntime.quantization, or pass --soc for a chip with fp16.",
+    )
+
+
 def pinned(pattern: str) -> Reason:
     return Reason(f"pinned by --cpu {pattern}", "Drop that flag.")
 

@@ -11,7 +11,7 @@ import onnxruntime as ort
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import ModelProto
 from onnx_inlay.formats.source import Skeleton
-from onnx_inlay.ort.sessions import NO_OPTIMISATION, literal_options
+from onnx_inlay.ort.sessions import NO_OPTIMISATION, literal_options, open_stock
 
 
 def expanded(nodes: Sequence[Skeleton], folder: Path) -> list[bytes | None]:
@@ -20,11 +20,11 @@ def expanded(nodes: Sequence[Skeleton], folder: Path) -> list[bytes | None]:
 
 
 def has_kernels(model: Skeleton) -> bool:
-    options = literal_options(model)
+    options = literal_options(model.folder)
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.function_expansion_node_limit", "1")
     try:
-        ort.InferenceSession(model.model, options, enable_fallback=False)
+        open_stock(model.model, options)
     except Exception:  # ONNX Runtime's exceptions share no base class
         return False
     return True
@@ -34,7 +34,7 @@ def _expansion(model: Skeleton, folder: Path) -> bytes | None:
     saved = folder / "expanded.onnx"
     try:
         compiler = ort.ModelCompiler(
-            literal_options(model), model.model, graph_optimization_level=NO_OPTIMISATION
+            literal_options(model.folder), model.model, graph_optimization_level=NO_OPTIMISATION
         )
         compiler.compile_to_file(str(saved))
     except Exception:  # it has no function body either, and loading will say so

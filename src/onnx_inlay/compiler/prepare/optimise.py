@@ -8,7 +8,7 @@ import onnxruntime as ort
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.outline import SMALLEST_WEIGHT
 from onnx_inlay.formats.schema import ModelProto, NodeProto
-from onnx_inlay.formats.source import Skeleton, Source
+from onnx_inlay.formats.source import Source
 from onnx_inlay.ort.sessions import literal_options
 
 _INLINED = "_inlfunc_"
@@ -16,7 +16,7 @@ _INLINED = "_inlfunc_"
 
 def optimised(model: ModelProto, weights_folder: Path, folder: Path) -> ModelProto:
     """The result's weights are in `folder`."""
-    options = literal_options(Skeleton(b"", weights_folder))
+    options = literal_options(weights_folder)
     if not model.functions:
         options.add_session_config_entry("session.disable_aot_function_inlining", "1")
     # A session's own saving would keep the Casts that the CPU puts around fp16 nodes.

@@ -38,6 +38,10 @@ class Prepared(NamedTuple):
     def user_nodes(self, nodes: Iterable[int]) -> list[str]:
         return self.provenance.names(self.graph.names(nodes))
 
+    def label(self, node: int) -> str:
+        """The first of the user's nodes that this one stands for."""
+        return next(iter(self.user_nodes([node])), "")
+
 
 class Preparer:
     """Keeps its latest results, as most revisions of a recipe leave the graph alone."""

@@ -9,7 +9,6 @@ from onnx_inlay.compiler.ir.graph import Value
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS
 from onnx_inlay.formats.schema import ModelProto
-from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.ort.sessions import literal_options
 
 _RANK = "/inlay_rank"
@@ -17,8 +16,7 @@ _RANK = "/inlay_rank"
 
 def resolve(model: ModelProto, folder: Path) -> Any:
     """Have ONNX Runtime check and type the graph. It looks for no kernel and reads no weight."""
-    skeleton = Skeleton(model.SerializeToString(), folder)
-    return native.InferenceSession(literal_options(skeleton), skeleton.model, False, False)
+    return native.InferenceSession(literal_options(folder), model.SerializeToString(), False, False)
 
 
 def infer_values(model: ModelProto, folder: Path) -> dict[str, Value]:

@@ -17,7 +17,7 @@ from onnx_inlay.compiler.numerics.comparer import Comparer
 from onnx_inlay.compiler.numerics.judge import Marks, score
 from onnx_inlay.compiler.numerics.reference import Reference
 from onnx_inlay.compiler.recipe import Rewrite
-from onnx_inlay.feeds.seeded import candidate_feeds
+from onnx_inlay.feeds.seeded import UnseedableError, candidate_feeds
 from onnx_inlay.formats import schema
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
@@ -50,7 +50,7 @@ def objections(
         try:
             feeds = _inputs(old, new, reference, cpu)
             found.append(_difference(graph, rewrite, (old, new), feeds, cpu, arithmetic))
-        except ChildError as error:
+        except (ChildError, UnseedableError) as error:
             found.append(f"the CPU cannot check it: {plain_message(error)}")
     return found
 

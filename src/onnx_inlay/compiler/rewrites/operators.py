@@ -16,7 +16,6 @@ from onnx_inlay.compiler.ir.graph import Value
 from onnx_inlay.compiler.rewrites.errors import UnfitError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import AttributeProto, ModelProto
-from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import literal_options
 
@@ -103,7 +102,7 @@ def blank_model(like: ModelProto) -> ModelProto:
 
 
 def _session(model: bytes, folder: Path) -> Any:
-    options = literal_options(Skeleton(model, folder))
+    options = literal_options(folder)
     options.intra_op_num_threads = 1
     return native.InferenceSession(options, model, False, False)
 

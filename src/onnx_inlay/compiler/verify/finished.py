@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import onnxruntime as ort
-
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.job import Job
@@ -23,7 +21,7 @@ from onnx_inlay.compiler.verify.verifier import run_artifact
 from onnx_inlay.errors import VerificationError
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
-from onnx_inlay.ort.sessions import ONLY_FATAL, Feed
+from onnx_inlay.ort.sessions import Feed, open_stock
 from onnx_inlay.targets.protocol import Target
 
 _TIMED_RUNS = 20
@@ -60,6 +58,7 @@ def check_artifact(
     end = EndToEnd(answers, Reference(graph, answers.feeds, cpu), noise_model)
     placed = {node.name for node in plan.nodes if "npu" in node.devices}
     on_npu = [node for node in graph.live if not placed.isdisjoint(prepared.user_nodes([node]))]
+    progress("comparing the outputs", 0, 1)
     verdicts = end.judge(outputs, on_npu, math.inf)  # how coarse the kernels are is unknown here
     found = conclude(end, outputs, verdicts, host)
     # Rounding excuses a ruined answer only if the compile found that nothing would cure it.
@@ -77,7 +76,23 @@ def check_artifact(
         sides = {"npu": (path, npu.target), "cpu": (Path(job.source.given), None)}
         times = {name: cpu.call(_latency, *side, answers.feeds[0]) for name, side in sides.items()}
         found = replace(found, latency_seconds=times)
-    return found
+    notes = (note[0].lower() + note[1:].rstrip(".") for note in job.notes)
+    return replace(found, reason="; ".join(filter(None, [found.reason, *notes])) or None)
+
+
+def combined(by_file: Mapping[str, Verification]) -> Verification:
+    """The worst of several variants' results, with the outputs of them all."""
+    order = "failed", "inconclusive", "verified"
+    worst = min(by_file.values(), key=lambda one: (order.index(one.status), one.snr_db or math.inf))
+    if len(by_file) == 1:
+        return worst
+    outputs = [
+        replace(check, name=f"{file}: {check.name}")
+        for file, found in by_file.items()
+        for check in found.outputs
+    ]
+    inputs = ", ".join(dict.fromkeys(str(found.inputs) for found in by_file.values()))
+    return replace(worst, inputs=inputs, outputs=outputs)
 
 
 def _prepared(preparer: Preparer, recipe: Recipe) -> Prepared:
@@ -87,11 +102,7 @@ def _prepared(preparer: Preparer, recipe: Recipe) -> Prepared:
 
 def _latency(model: Path, target: Target | None, feed: Feed) -> float:
     """The median of several runs, in a session as a user would make it."""
-    options = ort.SessionOptions()
-    options.log_severity_level = ONLY_FATAL
-    if target:
-        target.attach(options, {})
-    session, times = ort.InferenceSession(model, options, enable_fallback=False), []
+    session, times = target.open(model) if target else open_stock(model), []
     taken: Mapping[str, object] = {v.name: feed[v.name] for v in session.get_inputs()}
     for _ in range(_TIMED_RUNS):
         start = time.perf_counter()

@@ -69,6 +69,7 @@ class Verifier:
 
     def verify(self, recipe: Recipe, passed: Passed) -> Verified | Recipe:
         cut, end = self._cut, self._end
+        self._progress("choosing the groups to verify", 0, 1)
         prober = Prober(cut, end.reference, self._devices, passed, recipe.pardons)
         probed = prober.probe(partial(self._progress, "verifying each group"))
         if probed.far_losses:
@@ -86,6 +87,7 @@ class Verifier:
             outputs = self._outputs
         except ChildError as error:
             return self._cure(recipe, self._partitions(coarseness)[1] or _fails_whole(error))
+        self._progress("comparing the outputs", 0, 1)
         verdicts = end.judge(outputs, self._on_npu, coarseness)
         if revised := self._improve(recipe, probed, verdicts):
             return revised

@@ -90,5 +90,7 @@ def _kind(group_type: str) -> str | None:
 def _tidy(reason: str) -> str:
     reason = re.sub(r"\w+ node `[^`]*` will not be assigned to QNN EP\.", "", reason)
     reason = re.sub(r"Node name: .*", "", reason)
-    reason = re.sub(r"\S+\.(?:cc|h):\d+ \w+ |(?:for node )?`?inlay_node_\w+`? ?", "", reason)
+    reason = re.sub(
+        r"\S+\.(?:cc|h):\d+ \w+ |(?:for node )?`?(?:\S*\|)?inlay_node_\w+`? ?", "", reason
+    )
     return " ".join(reason.split()).replace(". (", " (").rstrip(".") or "no reason given"

@@ -1,16 +1,20 @@
 """Find and register the plugin."""
 
-import threading
+import contextlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
 from onnx_inlay.errors import TargetError
+from onnx_inlay.forking import ForkSafeLock
 from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.targets.qnn.chips import Chip, described_chip
 
 PROVIDER = "QNNExecutionProvider"
-_registering = threading.Lock()
+NEWEST_TESTED = "2.7"
+_registering = ForkSafeLock()
 
 
 def package() -> Any:
@@ -40,6 +44,22 @@ def devices() -> list[Any]:
     if not (found := _registered()):
         raise TargetError("the QNN plugin finds no device here. Check the NPU's driver.")
     return [d for d in found if d.device.type == ort.OrtHardwareDeviceType.NPU] or found[:1]
+
+
+def on_a_device() -> bool:
+    return bool(devices()[0].device.type == ort.OrtHardwareDeviceType.NPU)
+
+
+def own_chip() -> Chip | None:
+    """Linux and Android name it in sysfs, and Windows in the NPU's description."""
+    if not on_a_device():
+        return None
+    words = [*devices()[0].device.metadata.values()]
+    with contextlib.suppress(OSError):
+        words.append(
+            Path("/sys/devices/soc0/machine").read_text(encoding="ascii", errors="replace")
+        )
+    return described_chip(" ".join(words))
 
 
 def device_names() -> list[str]:

@@ -1,28 +1,45 @@
 """The `Target` protocol on the real plugin."""
 
+import contextlib
 import copy
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import onnxruntime as ort
 
 from onnx_inlay.errors import TargetError
-from onnx_inlay.formats.source import Skeleton
+from onnx_inlay.formats.source import Skeleton, StrPath
 from onnx_inlay.ort.errors import plain_message
-from onnx_inlay.ort.sessions import CONTEXT_PATH, ONLY_FATAL, Feed, literal_options, run_feeds
-from onnx_inlay.targets.protocol import Arithmetic, Group, Host, Objection, node_name
-from onnx_inlay.targets.qnn import log_parser, plugin
+from onnx_inlay.ort.sessions import (
+    CONTEXT_PATH,
+    WEIGHTS_FOLDER,
+    Feed,
+    literal_options,
+    open_stock,
+    quiet_options,
+    run_feeds,
+)
+from onnx_inlay.targets.protocol import Arithmetic, Group, Host, Objection, ProviderOptions, Timing
+from onnx_inlay.targets.qnn import log_parser, plugin, provider_options
 from onnx_inlay.targets.qnn.chips import KNOWN_CHIPS, find_chip
+
+if TYPE_CHECKING:
+    from onnx_inlay.formats.schema import NodeProto
 
 _VERBOSE, _ERROR = 0, 3
 
 
 class Qnn:
-    """A Qualcomm NPU. `soc` is a chip's number, or its name in any case, such as "SM8750"."""
+    """A Qualcomm NPU.
+
+    Args:
+        soc: A chip's name or number, such as "SM8750", "8 Gen 3" or 69.
+        options: The plugin's provider options to build with.
+    """
 
     name = "qnn"
     arithmetic = Arithmetic("fp16", "float16", largest_integer=2**31 - 1, weight_bits=8)
@@ -30,11 +47,14 @@ class Qnn:
     largest_context = 3 << 30  # a context must fit in about 3.5 GB, its own buffers included
     takes_attention = False
 
-    def __init__(self, soc: str | int) -> None:
-        self.soc, self._number = find_chip(soc)
+    def __init__(self, soc: str | int, options: Mapping[str, object] | None = None) -> None:
+        self._chip = find_chip(soc)
+        self.soc = self._chip.name
+        self.options = provider_options.checked(options or {})
 
     def __repr__(self) -> str:
-        return f"Qnn(soc={self.soc!r})"
+        given = dict(sorted(self.options.items() - provider_options.DEFAULTS.items()))
+        return f"Qnn(soc={self.soc!r}" + (f", options={given})" if given else ")")
 
     @property
     def sdk_version(self) -> str:
@@ -42,10 +62,7 @@ class Qnn:
 
     @property
     def cache_key(self) -> str:
-        return (
-            f"onnxruntime-qnn {plugin.package().__version__}"
-            + ", with attention" * self.takes_attention
-        )
+        return json.dumps([plugin.package().__version__, self.options, self.takes_attention])
 
     def with_attention(self) -> Self:
         other = copy.copy(self)
@@ -53,59 +70,70 @@ class Qnn:
         return other
 
     def genai_provider(self) -> dict[str, dict[str, str]]:
-        return {"QNN": {"backend_type": "htp", "soc_model": str(self._number)}}
+        return {"QNN": {"backend_type": "htp", **self._for_loading()}}
 
     def on_a_device(self) -> bool:
-        return bool(plugin.devices()[0].device.type == ort.OrtHardwareDeviceType.NPU)
+        return plugin.on_a_device()
+
+    def own_chip(self) -> str | None:
+        chip = plugin.own_chip()
+        return chip.name if chip else None
+
+    def misfit(self, asked: ProviderOptions) -> str | None:
+        # A device ignores `soc_model`, and the emulator plays whichever chip that names.
+        played = asked.get(plugin.PROVIDER, {}).get("soc_model", "")
+        is_played = played.isdecimal() and int(played) and not self.on_a_device()
+        here = find_chip(played) if is_played else plugin.own_chip()
+        if here is None or None in (here.architecture, self._chip.architecture):
+            return None
+        if here.architecture == self._chip.architecture:
+            return None
+        return (
+            f"was built for {self.soc} (Hexagon v{self._chip.architecture}), and would run on "
+            f"{here.name} (v{here.architecture}). Compile it with --soc {here.name}."
+        )
+
+    def start_failure(self, asked: ProviderOptions) -> str | None:
+        from onnx_inlay.targets.qnn import trial_models
+
+        options = ort.SessionOptions()
+        self.attach(options, asked)
+        groups, errors = _ask(trial_models.quantised_add(), options)
+        return plain_message(errors[0]) if errors and not groups else None
+
+    def computes_floats(self) -> bool:
+        from onnx_inlay.targets.qnn import trial_models
+
+        return self._takes(trial_models.float_add())
 
     def objection(self, refusal: str) -> Objection:
         return log_parser.objection(refusal)
 
     def check(self) -> Host:
-        # Given a chip that it doesn't know, the plugin raises nothing and takes no node.
+        from onnx_inlay.targets.qnn import trial_models
+
+        trial = trial_models.quantised_add()
+        if not self._takes(trial):  # given a chip that it doesn't know, the plugin raises nothing
+            raise TargetError(self._cannot_start("it refuses even a quantised Add"))
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            trial, built = Skeleton(_trial_model(), Path(folder)), Path(folder, "trial.onnx")
-            if not any(group.refusal is None for group in self.survey(trial)):
-                raise TargetError(self._cannot_start("it refuses even a quantised Add"))
-            self.build(trial, built)
+            self.build(Skeleton(trial, Path(folder)), built := Path(folder, "trial.onnx"))
             try:
-                self.run(built, [{"x": np.zeros((1, 8), np.uint8)}])
+                self.run(built, [{"x": np.zeros(trial_models.SHAPE, np.uint8)}])
             except Exception:
                 return "compile-only"
         return "npu" if self.on_a_device() else "emulator"
 
     def survey(self, piece: Skeleton) -> list[Group]:
-        options = self._options(piece)
-        options.add_session_config_entry("session.disable_model_compile", "1")
-        options.log_severity_level = _VERBOSE
-        messages: list[str] = []
-        errors: list[str] = []
-
-        def listen(severity: int, _category: str, _id: str, _place: str, message: str) -> None:
-            if log_parser.is_relevant(message):
-                messages.append(message)
-            elif severity >= _ERROR:
-                errors.append(message)
-
-        ort.set_default_logger_callback(listen, _VERBOSE)
-        try:
-            ort.InferenceSession(piece.model, options, enable_fallback=False)
-        except Exception as error:
-            # It ends with "requires compilation" as soon as the plugin has taken any node.
-            if not log_parser.groups_in_log(messages):
-                raise RuntimeError(plain_message(error)) from None
-        finally:
-            ort.set_default_logger_callback(None)
-            ort.set_default_logger_severity(_ERROR)
-        if not (groups := log_parser.groups_in_log(messages)) and errors:
-            raise TargetError(self._cannot_start(plain_message(errors[-1])))
+        groups, errors = _ask(piece.model, self._building(piece.folder))
+        if errors and not groups:
+            raise TargetError(self._cannot_start(plain_message(errors[0])))
         return groups
 
     def build(self, piece: Skeleton, output: Path) -> list[Group]:
         trace = output.with_name("qnn_op_trace.json")
         tracing = {"enable_framework_op_trace": "1", "framework_op_trace_dir": str(trace.parent)}
-        options = _saving(self._options(piece, **tracing), output)
-        ort.InferenceSession(piece.model, options, enable_fallback=False)
+        with self._saving(piece, output, **tracing) as options:
+            open_stock(piece.model, options)
         if not trace.exists():  # the plugin took nothing
             return []
         fusions = log_parser.fusions_in_trace(json.loads(trace.read_bytes()))
@@ -117,64 +145,105 @@ class Qnn:
     ) -> list[list[Feed]]:
         sessions = []
         for index, (piece, output) in enumerate(zip(pieces, outputs, strict=True)):
-            options = _saving(self._options(piece), output)
-            options.add_session_config_entry("ep.share_ep_contexts", "1")
-            # The graphs in one context are found by their nodes' names.
-            options.add_session_config_entry("ep.context_node_name_prefix", f"piece{index}")
-            if index == len(pieces) - 1:
-                options.add_session_config_entry("ep.stop_share_ep_contexts", "1")
-            sessions.append(ort.InferenceSession(piece.model, options, enable_fallback=False))
+            with self._saving(piece, output, index) as options:
+                options.add_session_config_entry("ep.share_ep_contexts", "1")
+                if index == len(pieces) - 1:
+                    options.add_session_config_entry("ep.stop_share_ep_contexts", "1")
+                sessions.append(open_stock(piece.model, options))
         return [run_feeds(session, own) for session, own in zip(sessions, feeds, strict=True)]
 
-    def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
-        options = ort.SessionOptions()
-        options.log_severity_level = ONLY_FATAL
+    def join(self, contexts: Sequence["NodeProto"]) -> str | None:
+        from onnx_inlay.targets.qnn import spill_fill
+
+        return spill_fill.join(contexts)
+
+    def loadable(self, artifact: bytes) -> bytes:
+        if artifact.count(b"EPContext") < 2 or self.on_a_device():
+            return artifact
+        from onnx_inlay.targets.qnn import spill_fill
+
+        return spill_fill.without_sharing(artifact)
+
+    def read_profile(self, path: Path) -> list[Timing]:
+        from onnx_inlay.targets.qnn.profiles import read_profile
+
+        return read_profile(path)
+
+    def open(self, model: Path) -> Any:
+        options, written = quiet_options(), model.read_bytes()
         self.attach(options, {})
-        return run_feeds(ort.InferenceSession(model, options, enable_fallback=False), feeds)
+        if (changed := self.loadable(written)) is written:
+            return open_stock(model, options)
+        options.add_session_config_entry(CONTEXT_PATH, str(model))
+        options.add_session_config_entry(WEIGHTS_FOLDER, str(model.parent))
+        return open_stock(changed, options)
 
-    def attach(self, options: Any, provider_options: Mapping[str, Mapping[str, str]]) -> None:
-        chosen = provider_options.get(plugin.PROVIDER, {})
-        plugin.add_provider(options, {"soc_model": str(self._number), **chosen})
+    def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
+        return run_feeds(self.open(model), feeds)
 
-    def _options(self, piece: Skeleton, **settings: str) -> Any:
-        options = literal_options(piece)
+    def attach(self, options: Any, asked: ProviderOptions) -> None:
+        plugin.add_provider(options, {**self._for_loading(), **asked.get(plugin.PROVIDER, {})})
+
+    def _for_loading(self) -> dict[str, str]:
+        return {"soc_model": str(self._chip.number), **provider_options.at_load(self.options)}
+
+    def _building(self, folder: StrPath, **settings: str) -> Any:
+        options = literal_options(folder)
         if self.takes_attention:
             settings["op_affinity"] = str(Path(__file__).with_name("attention_on_htp.json"))
         # By default the plugin hands a graph's outer Q and DQ nodes back, which splits units.
-        self.attach(options, {plugin.PROVIDER: {"offload_graph_io_quantization": "0", **settings}})
+        settings["offload_graph_io_quantization"] = "0"
+        self.attach(options, {plugin.PROVIDER: self.options | settings})
         return options
+
+    @contextlib.contextmanager
+    def _saving(
+        self, piece: Skeleton, output: Path, number: int = 0, **settings: str
+    ) -> Iterator[Any]:
+        """Options that save a context. Pieces of different numbers can share one."""
+        # A graph's name is a hash of how its weights' folder is spelt. That must not be where
+        # the cache happens to lie, and must differ among the graphs of one context.
+        spelling = "/".join("." * (number + 1))
+        options = self._building(spelling, **settings)
+        options.add_session_config_entry("ep.context_enable", "1")
+        options.add_session_config_entry(CONTEXT_PATH, str(output))
+        options.add_session_config_entry("ep.context_model_external_initializers_file_name", "cpu")
+        with contextlib.chdir(piece.folder):
+            yield options
+
+    def _takes(self, model: bytes) -> bool:
+        return any(group.refusal is None for group in self.survey(Skeleton(model, Path())))
 
     def _cannot_start(self, cause: str) -> str:
         return (
-            f"the QNN plugin cannot start for chip {self.soc}: {cause}. {KNOWN_CHIPS}. "
-            "If yours is one, run `pip install --force-reinstall onnxruntime-qnn`."
+            f"the QNN plugin cannot start as {self!r}: {cause}. {KNOWN_CHIPS}. If yours is one, "
+            "check the options, or run `pip install --force-reinstall onnxruntime-qnn`."
         )
 
 
-def _saving(options: Any, output: Path) -> Any:
-    options.add_session_config_entry("ep.context_enable", "1")
-    options.add_session_config_entry(CONTEXT_PATH, str(output))
-    options.add_session_config_entry("ep.context_model_external_initializers_file_name", "cpu")
-    return options
+def _ask(model: bytes, options: Any) -> tuple[list[Group], list[str]]:
+    """The groups that the plugin would build, and the errors that it logs."""
+    options.add_session_config_entry("session.disable_model_compile", "1")
+    options.log_severity_level = _VERBOSE
+    messages: list[str] = []
+    errors: list[str] = []
 
+    def listen(severity: int, _category: str, _id: str, _place: str, message: str) -> None:
+        if log_parser.is_relevant(message):
+            messages.append(message)
+        elif severity >= _ERROR:
+            errors.append(message)
 
-def _trial_model() -> bytes:
-    """A quantised Add, which every chip can run: older ones have no float arithmetic."""
-    from onnx_inlay.formats.schema import ModelProto, TensorProto, make_node, tensor_info
-
-    model = ModelProto(ir_version=8, opset_import=[{"version": 17}])
-    model.graph.input.append(tensor_info("x", TensorProto.UINT8, (1, 8)))
-    model.graph.output.append(tensor_info("y", TensorProto.UINT8, (1, 8)))
-    model.graph.initializer.add(name="scale", data_type=TensorProto.FLOAT, float_data=[1])
-    model.graph.initializer.add(name="zero", data_type=TensorProto.UINT8, int32_data=[0])
-    model.graph.node.extend(
-        [
-            make_node("DequantizeLinear", ["x", "scale", "zero"], ["a"]),
-            make_node("DequantizeLinear", ["x", "scale", "zero"], ["b"]),
-            make_node("Add", ["a", "b"], ["sum"]),
-            make_node("QuantizeLinear", ["sum", "scale", "zero"], ["y"]),
-        ]
-    )
-    for position, node in enumerate(model.graph.node):
-        node.name = node_name(position)
-    return model.SerializeToString()
+    ort.set_default_logger_callback(listen, _VERBOSE)
+    failure = None
+    try:
+        open_stock(model, options)
+    except Exception as error:  # "requires compilation", as soon as the plugin takes any node
+        failure = plain_message(error)
+    finally:
+        ort.set_default_logger_callback(None)
+        ort.set_default_logger_severity(_ERROR)
+    groups = log_parser.groups_in_log(messages)
+    if failure and not groups:
+        raise RuntimeError(failure)
+    return groups, errors
