@@ -98,3 +98,17 @@ def silero(path):
     state = np.float32(rng.normal(0, 0.1, (2, 1, 128)))
     buzzes = (0.2 * (pitch * seconds % 1 - 0.5) for pitch in (130, 190))
     return [{"input": np.float32([buzz]), "state": state, "sr": np.array(16000)} for buzz in buzzes]
+
+
+def distilbert_of_any_length(path):
+    """Returns a function from a number of tokens to a feed."""
+    repository = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(repository)
+    free = {1: torch.export.Dim("tokens", max=512)}
+    _export(path, model, _sentences(repository), "logits", dynamic_shapes=((free, free),))
+
+    def feed(tokens):
+        ids = np.random.default_rng(0).integers(1000, 20000, (1, tokens))
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+    return feed

@@ -15,7 +15,7 @@ _busy_threads: list[int] = []
 
 @contextlib.contextmanager
 def no_forking() -> Iterator[None]:
-    """Another thread's fork waits for this block. A child would hang on an import left half done."""
+    """Another thread's fork waits for this block. A child hangs on an import left half done."""
     thread = threading.get_ident()
     with contextlib.nullcontext() if thread in _busy_threads else _turnstile:
         _busy_threads.append(thread)

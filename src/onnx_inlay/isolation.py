@@ -232,7 +232,7 @@ def _start_python(module: str) -> "subprocess.Popen[bytes]":
 
 
 def _find_python() -> Path | None:
-    """This installation's own. `sys.executable` may be a server, or a program that embeds Python."""
+    """This installation's own. `sys.executable` may be a program that only embeds Python."""
     if getattr(sys, "frozen", False):
         return None
     versioned = f"bin/python{sys.version_info.major}.{sys.version_info.minor}"

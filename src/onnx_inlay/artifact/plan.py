@@ -55,6 +55,8 @@ class Node:
     partitions: list[int] = field(default_factory=list)
     parent: str | None = None
     """The function call or If that it came out of."""
+    folded: bool = False
+    """Nothing runs for it, and it is listed with a neighbour."""
 
     def __post_init__(self) -> None:
         if not self.devices:
@@ -74,14 +76,21 @@ class Fusion:
 
 @dataclass(frozen=True, slots=True)
 class Blocker:
-    """Nodes of one op that one cause keeps off the NPU."""
+    """All the nodes that one cause keeps off the NPU."""
 
     op_type: str
+    """Of the node where the trouble starts."""
     cause: str
     next_step: str
     nodes: list[str]
     partitions_saved: int
     macs: int
+    op_types: list[str] = field(default_factory=list)
+    """Of all the nodes where it does."""
+
+    def __post_init__(self) -> None:
+        if not self.op_types:
+            self.op_types.append(self.op_type)
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +103,12 @@ class Repair:
     """All that went to the CPU, in every copy."""
     copies: int
     """How many places were cured, this one included."""
+    changed: list[str] = field(default_factory=list)
+    """All that it moved, rewrote or kept from fusing."""
+
+    def __post_init__(self) -> None:
+        if not self.changed:
+            self.changed.extend(self.moved or self.nodes)
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,7 +219,7 @@ class Plan:
     nodes: list[Node]
     fusions: list[Fusion]
     blockers: list[Blocker]
-    """Ranked by the partitions that removing them would save."""
+    """Ranked by the compute and the partitions that they cost."""
     repairs: list[Repair]
     verification: Verification | None
     """None for a plan that was not built."""
@@ -214,6 +229,10 @@ class Plan:
     """The source's inputs that `--const` fixed."""
     variants: list[Variant] = field(default_factory=list)
     """All that were compiled together, if there are several."""
+    left_on_cpu: list[Blocker] = field(default_factory=list)
+    """The CPU's nodes that no blocker holds, by reason."""
+    in_float: list[str] = field(default_factory=list)
+    """Quantised nodes that the NPU runs in float."""
     npu_share: float = field(init=False)
     """Of the estimated compute, from 0 to 1."""
 

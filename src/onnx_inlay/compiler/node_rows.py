@@ -11,9 +11,15 @@ from onnx_inlay.compiler.recipe import Reason, Recipe
 _NOTHING_RUNS = "optimisation removed it, so nothing runs for it"
 
 
+def rewriting_advice(rules: Sequence[str]) -> str:
+    return f"Drop --no-rewrite, so that the rule {' or '.join(rules)} is tried on it."
+
+
 class NodeRows:
-    def __init__(self, cut: Cut, recipe: Recipe) -> None:
-        self._cut = cut
+    def __init__(self, cut: Cut, recipe: Recipe, rules_left_off: Mapping[int, str]) -> None:
+        self._cut, self.rules_left_off = cut, rules_left_off
+        self.held_by: dict[str, int] = {}
+        """For each row that is on the CPU, the node whose reason it has."""
         self._graph, self._provenance, _ = graph, provenance, _ = cut.prepared
         self._makers = recipe.makers()
         self._rejections = {name: tried for tried in recipe.rejections for name in tried.nodes}
@@ -44,6 +50,8 @@ class NodeRows:
 
     def next_step(self, node: int) -> str:
         step = self._cut.on_cpu[node].next_step
+        if node in self.rules_left_off:
+            return rewriting_advice([self.rules_left_off[node]])
         if tried := self._rejections.get(self._graph.nodes[node].name):
             return f"The rule {tried.rule} was tried, but {tried.why}. {step}"
         return step
@@ -54,7 +62,9 @@ class NodeRows:
         inside = None if parent is None else provenance.source[parent].name
         parts = self._telling(self._parts.get(index) or self._companions(index))
         if not parts:
-            return record.Node(name, op_type, "cpu", 0, None, _NOTHING_RUNS, None, 0, None)
+            return record.Node(
+                name, op_type, "cpu", 0, None, _NOTHING_RUNS, None, 0, None, folded=True
+            )
         # A prepared node's work is counted once, on the first of the nodes that it stands for.
         own = (n for n in self._parts.get(index, ()) if self._origins(n)[0] == index)
         work = sum(macs(graph, node) for node in own)
@@ -68,7 +78,14 @@ class NodeRows:
         fusion = fusion_of.get(host) if index in self._parts else None
         why, step = self._why(index, host) if on_cpu else (None, None)
         facts = fusion, why, step, work, self._note(index, host), devices, places, inside
-        return record.Node(name, op_type, devices[-1], self.partition_of[host], *facts)
+        return record.Node(
+            name,
+            op_type,
+            devices[-1],
+            self.partition_of[host],
+            *facts,
+            folded=index not in self._parts,
+        )
 
     def _companions(self, index: int) -> list[int]:
         """The nodes that one which left nothing behind is listed with."""
@@ -91,6 +108,7 @@ class NodeRows:
 
     def _why(self, index: int, host: int) -> tuple[str, str]:
         blamed = self.blamed_for(self._graph.owner.get(host, host))
+        self.held_by[self._provenance.source[index].name] = blamed
         why = f"{self._cut.on_cpu[blamed].cause} [{describe(self._graph, blamed)}]"
         if blamed not in self._parts.get(index, ()):
             others = self._cut.prepared.user_nodes([blamed]) or [self._graph.nodes[blamed].op_type]

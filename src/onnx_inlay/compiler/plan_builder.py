@@ -1,16 +1,17 @@
 """Write down a cut as a `Plan`, in the names of the user's own model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from onnx_inlay.artifact import plan as record
+from onnx_inlay.compiler.blockers import Causes
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.job import Job
 from onnx_inlay.compiler.node_rows import NodeRows
 from onnx_inlay.compiler.partition.cut import Cut
-from onnx_inlay.compiler.partition.scheduling import partition_count, solve
-from onnx_inlay.compiler.recipe import Reason, Recipe
+from onnx_inlay.compiler.partition.scheduling import solve
+from onnx_inlay.compiler.recipe import Recipe
 from onnx_inlay.solver import Turn
 from onnx_inlay.targets.protocol import Group, Target
 
@@ -30,13 +31,16 @@ def build_plan(
     recipe: Recipe,
     cut: Cut,
     warnings: Sequence[str],
+    rules_left_off: Mapping[int, str],
     outcome: Outcome | None = None,
 ) -> record.Plan:
-    rows = NodeRows(cut, recipe)
+    rows = NodeRows(cut, recipe, rules_left_off)
     tables = _Tables(cut, rows)
     fusions = tables.fusions(outcome)
     whole = {n: g.fusion for g, f in fusions if f.status in ("planned", "built") for n in g.nodes}
     nodes = rows.rows(whole)
+    causes = Causes(cut, rows, nodes)
+    in_float = (node for node in sorted(cut.placement.in_float) if node not in cut.on_cpu)
     return record.Plan(
         record.FORMAT,
         Path(job.source.name).name,
@@ -45,12 +49,17 @@ def build_plan(
         tables.partitions(nodes, outcome),
         nodes,
         [fusion for _, fusion in fusions],
-        tables.blockers(),
-        [record.Repair(f.fault, f.cure, f.user_nodes, f.moved, f.copies) for f in recipe.findings],
+        causes.blockers(),
+        [
+            record.Repair(f.fault, f.cure, f.user_nodes, f.moved, f.copies, [*f.changed])
+            for f in recipe.findings
+        ],
         outcome and outcome.verification,
         [*job.notes, *cut.prepared.notes, *warnings, *(outcome.notes if outcome else ())],
         _rewrites(recipe),
         {name: array.tolist() for name, array in job.constants.items()},
+        left_on_cpu=causes.others(),
+        in_float=cut.prepared.user_nodes(in_float),
     )
 
 
@@ -148,39 +157,3 @@ class _Tables:
         return "the plugin claimed it in the survey, but built its nodes one by one" + (
             "; it may need a neighbour that is in another partition" if at_edge else ""
         )
-
-    def _blocking_names(self, nodes: Sequence[int], op_type: str | None) -> list[str]:
-        """Q and DQ nodes only follow, and so do nodes that optimisation merged in."""
-        chosen = (n for n in nodes if op_type in (None, self._graph.nodes[n].op_type))
-        behind = self._prepared.provenance.behind(self._graph.names(chosen))
-        kept = [origin for origin in behind if op_type in (None, origin.op_type)]
-        return [origin.name for origin in kept or behind]
-
-    def blockers(self) -> list[record.Blocker]:
-        graph, on_cpu = self._graph, self._cut.on_cpu
-        kinds: dict[tuple[str, Reason], list[int]] = {}
-        for node, reason in sorted(on_cpu.items()):
-            blamed = self._rows.blamed_for(node)
-            if reason.blocks:
-                named_after = graph.nodes[blamed if reason.root is None else reason.root]
-                advised = reason._replace(next_step=self._rows.next_step(blamed))
-                kinds.setdefault((named_after.op_type, advised), []).append(node)
-
-        def count(freed: Sequence[int]) -> int:
-            on_npu = {*self._placement.accepted, *freed}
-            return partition_count(graph, self._placement, on_npu)
-
-        spare = max(len(self._cut.npu_partitions) - 1, 0)
-        now = count(()) if spare else 0
-        blockers = [
-            record.Blocker(
-                op_type,
-                reason.cause,
-                reason.next_step,
-                self._blocking_names(nodes, op_type if reason.root is None else None),
-                spare and min(max(now - count(nodes), 0), spare),
-                total_macs(graph, nodes),
-            )
-            for (op_type, reason), nodes in kinds.items()
-        ]
-        return sorted(blockers, key=lambda b: (-b.partitions_saved, -b.macs, -len(b.nodes)))

@@ -25,6 +25,8 @@ class Reason(NamedTuple):
     """The node that others inherit this reason from."""
     refused: bool = False
     """The target would not take it, but might take another form of it."""
+    kind: str | None = None
+    """What it shares with other reasons that are one cause, whatever their ops and words."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +74,8 @@ class Finding:
     culprit: Piece
     feeds: Sequence[Feed] = ()
     """The culprit's inputs, where it took values to show the fault."""
+    changed: Sequence[str] = ()
+    """The user's nodes that the cure changed, if it did more than move them."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

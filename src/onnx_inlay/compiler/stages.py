@@ -174,7 +174,8 @@ class Stages:
         warnings = [pardon.warning for pardon in recipe.pardons]
         warnings += self._rewriter.range_warnings(chosen)
         warnings += reasons.frozen_caches(chosen.prepared.graph)
-        plan = build_plan(self._job, self._npu.target, recipe, chosen, warnings, outcome)
+        left_off = self._rewriter.rules_left_off(recipe, chosen)
+        plan = build_plan(self._job, self._npu.target, recipe, chosen, warnings, left_off, outcome)
         self._checks.require_share(plan)
         compared = outcome and outcome.verification.status != "not verified"
         reference = self._evidence.reference(chosen.prepared.graph) if compared else None

@@ -1,8 +1,10 @@
 """A plan as one self-contained HTML page."""
 
+from collections import Counter
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from onnx_inlay.artifact.plan import Plan
+from onnx_inlay.artifact.plan import Node, Plan
 from onnx_inlay.report import phrases
 
 
@@ -14,11 +16,41 @@ def page(plan: Plan) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    rows = [
-        [n.name, n.op_type, n.device, n.partition, n.fusion, n.reason, n.next_step, n.note]
-        for n in plan.nodes
-    ]
     macs = [partition.macs for partition in plan.partitions]
     return templates.get_template("page.html").render(
-        plan=plan, phrases=phrases, rows=rows, most_macs=max(macs) or 1, total_macs=sum(macs)
+        plan=plan,
+        phrases=phrases,
+        data={"nodes": [*map(_row, plan.nodes)], "groups": _groups(plan)},
+        op_types=sorted(Counter(node.op_type for node in plan.nodes).items()),
+        most_macs=max(macs) or 1,
+        total_macs=sum(macs),
     )
+
+
+def _row(node: Node) -> dict[str, object]:
+    places = f"{'+'.join(node.devices).upper()} {', '.join(map(str, node.partitions))}"
+    facts = {"name": node.name, "op": node.op_type, "device": node.device, "where": places}
+    work = {"macs": node.macs, "work": phrases.work(node.macs) if node.macs else ""}
+    lines = {"why": [node.fusion, node.reason], "aside": [node.next_step, node.note]}
+    return {**facts, **work, "folded": node.folded, **lines}
+
+
+def _groups(plan: Plan) -> dict[str, list[int]]:
+    """The rows behind each button, by their positions."""
+    fused: dict[str, list[str]] = {kind: [] for kind in phrases.fusion_counts(plan)}
+    for fusion in plan.fusions:
+        fused[fusion.kind] += fusion.nodes
+    lists = {
+        "partition": [partition.nodes for partition in plan.partitions],
+        "blocker": [blocker.nodes for blocker in plan.blockers],
+        "choice": [other.nodes for other in plan.left_on_cpu],
+        "repair": [repair.changed for repair in plan.repairs],
+        "rewrite": [rewrite.nodes for rewrite in plan.rewrites],
+        "fusion": list(fused.values()),
+    }
+    position = {node.name: index for index, node in enumerate(plan.nodes)}
+    return {
+        f"{kind}-{index}": [position[name] for name in names if name in position]
+        for kind, groups in lists.items()
+        for index, names in enumerate(groups)
+    }

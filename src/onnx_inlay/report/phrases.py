@@ -3,6 +3,7 @@
 from collections import Counter
 
 from onnx_inlay.artifact.plan import (
+    Blocker,
     ErrorGrowth,
     OutputCheck,
     OutputLoss,
@@ -15,6 +16,8 @@ from onnx_inlay.artifact.plan import (
 
 _EXACT = 200.0
 _SLIGHT_SHARE = 0.001
+_LEAST_SHARE, _SHARE_PER_ROUND_TRIP = 0.2, 0.02
+"""A rule of thumb for what the NPU must take to be worth using. No device has measured it."""
 
 
 def plural(count: int, noun: str) -> str:
@@ -47,24 +50,61 @@ def verdict(plan: Plan) -> str:
         return f"Nothing {verb} on the NPU: every node is on the CPU."
     macs = [sum(partition.macs for partition in side) for side in (on_npu, plan.partitions)]
     nodes = sum(node.device == "npu" for node in plan.nodes)
+    rest = (
+        plural(len(plan.nodes) - nodes, "node"),
+        plural(len(plan.partitions) - len(on_npu), "partition"),
+    )
+    on_cpu = f" The CPU runs {rest[0]} in {rest[1]}." if len(on_npu) < len(plan.partitions) else ""
     return (
         f"The NPU takes {share(*macs)} of the estimated compute "
         f"({nodes:,} of {plural(len(plan.nodes), 'node')}) in {plural(len(on_npu), 'partition')}. "
-        f"{size(boundary_bytes(plan))} cross its boundaries in each run."
+        f"{size(boundary_bytes(plan))} cross its boundaries in each run.{on_cpu}"
     )
 
 
 def notes(plan: Plan) -> list[str]:
-    """The plan's own, and a way to drop partitions that hold next to no work."""
+    """The plan's own, and what follows from its numbers."""
+    in_float = (
+        f"The NPU runs {plural(len(plan.in_float), 'quantised unit')} in float, as it refuses the "
+        f"quantised form: {some(plan.in_float, 1)}."
+    )
+    return [*plan.notes, *[in_float] * bool(plan.in_float), *_whether_it_pays(plan)]
+
+
+def _whether_it_pays(plan: Plan) -> list[str]:
+    count = len(plan.npu_partitions)
+    if count and plan.npu_share < min(_LEAST_SHARE + _SHARE_PER_ROUND_TRIP * count, 0.5):
+        return [
+            "The CPU alone is probably the better choice, as the NPU gets little work for its "
+            "round trips. Ship the source, or pass --max-partitions 0."
+        ]
     least = _SLIGHT_SHARE * sum(part.macs for part in plan.partitions)
     slight = sum(part.macs < least for part in plan.npu_partitions)
-    if not (slight and (kept := len(plan.npu_partitions) - slight)):
-        return plan.notes
+    if slight in (0, count):
+        return []
     return [
-        *plan.notes,
-        f"--max-partitions {kept} would drop {plural(slight, 'partition')} "
-        f"with under {_SLIGHT_SHARE:.1%} of the compute{' each' * (slight > 1)}.",
+        f"--max-partitions {count - slight} would drop {plural(slight, 'partition')} "
+        f"with under {_SLIGHT_SHARE:.1%} of the compute{' each' * (slight > 1)}."
     ]
+
+
+def holding(blocker: Blocker, plan: Plan) -> str:
+    """What a blocker costs."""
+    costs = []
+    if blocker.partitions_saved:
+        costs.append(plural(blocker.partitions_saved, "partition"))
+    total = sum(partition.macs for partition in plan.partitions)
+    if blocker.macs > _SLIGHT_SHARE * total:
+        costs.append(f"{share(blocker.macs, total)} of the compute")
+    verb = "hold" if blocker.op_types[1:] else "holds"
+    cost = f"costs {' and '.join(costs)}" if costs else "costs next to nothing"
+    return f"{some(blocker.op_types)} {verb} back {plural(len(blocker.nodes), 'node')}: {cost}"
+
+
+def cpu_total(plan: Plan) -> str:
+    held = sum(len(blocker.nodes) for blocker in plan.blockers)
+    on_cpu = sum(node.device == "cpu" for node in plan.nodes)
+    return f"{held:,} of the CPU's {plural(on_cpu, 'node')}"
 
 
 def boundary_bytes(plan: Plan) -> int:

@@ -5,8 +5,6 @@ from pathlib import Path
 
 from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.errors import InputError
-from onnx_inlay.targets import target_named
-from onnx_inlay.targets.protocol import user_node_in
 
 _THE_REST = "(inputs, outputs and the plugin's own nodes)"
 
@@ -23,6 +21,9 @@ class NodeTime:
 
 def node_times(plan: Plan, path: Path) -> list[NodeTime]:
     """Slowest first."""
+    from onnx_inlay.targets import target_named
+    from onnx_inlay.targets.protocol import user_node_in
+
     nodes = {node.name: node for node in plan.nodes}
     totals: dict[tuple[str, str], float] = {}
     for timing in target_named(plan.target.name, plan.target.soc).read_profile(path):

@@ -3,64 +3,112 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
-from onnx_inlay.artifact.plan import Blocker, Node, Plan, Verification
+from onnx_inlay.artifact.plan import Node, Plan, Verification
 from onnx_inlay.errors import InputError
 from onnx_inlay.report import phrases
+from onnx_inlay.report.profile import NodeTime
 from onnx_inlay.report.terminal import printable
 
+_T = TypeVar("_T")
 _WIDTH = 100
+_HOW_TO_SEE_ALL = "Some of this is cut short. --all shows the rest, and so do --html and --json."
+
+
+class _Sheet:
+    """Lines for the terminal. It cuts long lists and texts short, and knows whether it has."""
+
+    def __init__(self, most: int | None) -> None:
+        """`most` is the entries to a list. None cuts nothing."""
+        self.lines: list[str] = []
+        self.is_cut, self._most = False, most
+
+    def section(self, title: str, entries: Sequence[_T], most: int | None = None) -> Sequence[_T]:
+        """Write its heading, and return the entries that are to follow."""
+        shown = entries[: self._most and (most or self._most)]
+        self.is_cut |= len(shown) < len(entries)
+        part = f" (the first {len(shown)} of {len(entries)})" * (len(shown) < len(entries))
+        self.lines += ["", printable(title + part)] if entries else []
+        return shown
+
+    def names(self, names: list[str], most: int = 1) -> str:
+        most = most if self._most else len(names)
+        self.is_cut |= len(names) > most
+        return phrases.some(names, most)
+
+    def add(self, text: str, indent: int = 0, most_lines: int | None = None) -> None:
+        shown = _wrap(text, indent, self._most and most_lines)
+        self.is_cut |= shown != _wrap(text, indent)
+        self.lines.append(shown)
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
 
 
 def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
-    """One screen, however large the model is."""
-    most = 2 if short else 4
-    target = plan.target
-    lines = [] if short else [_clip(f"{plan.model} on {target.soc} (SDK {target.sdk_version})")]
-    lines += map(_wrap, [phrases.verdict(plan), phrases.verification(plan), *phrases.notes(plan)])
-    variants = [[_clip(f"  {phrases.variant(variant)}")] for variant in plan.variants]
-    lines += _section("Variants, of which the first is described here", variants, len(variants))
-    lines += _section("Blockers", [_blocker(blocker) for blocker in plan.blockers], most)
-    fusions = [
-        [_clip(f"  {kind}: {counts}")] for kind, counts in phrases.fusion_counts(plan).items()
-    ]
-    lines += _section("Fusions", fusions, most)
-    rewrites = [
-        [
-            _clip(f"  {phrases.rewrite(found)}: {phrases.some(found.nodes, 1)}"),
-            _wrap(f"why: {found.why}", 4, 2),
-        ]
-        for found in plan.rewrites
-    ]
-    lines += _section("Rewrites", rewrites, most)
-    repairs = [
-        [_clip(f"  {phrases.some(found.nodes)}"), _wrap(phrases.repair(found), 4, 2)]
-        for found in plan.repairs
-    ]
-    lines += _section("Repairs", repairs, 2)
-    lines += _quantisation(plan.verification)
-    return "\n".join(lines)
+    """One screen, however large the model is, unless it is to be whole."""
+    sheet, target = _Sheet(None if whole else 2 if short else 3), plan.target
+    if not short:
+        sheet.add(f"{plan.model} on {target.soc} (SDK {target.sdk_version})", 0, 1)
+    for sentence in (phrases.verdict(plan), phrases.verification(plan), *phrases.notes(plan)):
+        sheet.add(sentence)
+    title = "Variants, of which the first is described here"
+    for variant in sheet.section(title, plan.variants, len(plan.variants)):
+        sheet.add(phrases.variant(variant), 2)
+    for blocker in sheet.section(f"Blockers hold {phrases.cpu_total(plan)}", plan.blockers):
+        sheet.add(f"{phrases.holding(blocker, plan)} ({sheet.names(blocker.nodes)})", 2, 1)
+        sheet.add(f"why: {blocker.cause}", 4, 2)
+        sheet.add(f"next: {blocker.next_step}", 4, 2)
+    for other in sheet.section("On the CPU by choice", plan.left_on_cpu, 1):
+        count = phrases.plural(len(other.nodes), "node")
+        sheet.add(f"{count} ({sheet.names(other.nodes)}): {other.cause}. {other.next_step}", 2, 2)
+    for kind, counts in sheet.section("Fusions", [*phrases.fusion_counts(plan).items()]):
+        sheet.add(f"{kind}: {counts}", 2, 1)
+    for rewrite in sheet.section("Rewrites", plan.rewrites):
+        sheet.add(f"{phrases.rewrite(rewrite)}: {sheet.names(rewrite.nodes)}", 2, 1)
+        sheet.add(f"why: {rewrite.why}", 4, 2)
+    for repair in sheet.section("Repairs", plan.repairs, 2):
+        sheet.add(sheet.names(repair.changed, 2), 2, 1)
+        sheet.add(phrases.repair(repair), 4, 2)
+    _add_quantisation(sheet, plan.verification)
+    if sheet.is_cut and not short:
+        sheet.lines += ["", _HOW_TO_SEE_ALL]
+    return str(sheet)
 
 
 def verification(found: Verification) -> str:
     """The status, and every output's score."""
-    lines = [_wrap(phrases.status(found))]
+    sheet = _Sheet(None)
+    sheet.add(phrases.status(found))
     for check in found.outputs:
         outcome = {True: "ok", False: "FAILED", None: "-"}[check.passed]
-        lines.append(_clip(f"  {outcome:<8}{check.name}: {phrases.output_check(check)}"))
+        sheet.add(f"{outcome:<8}{check.name}: {phrases.output_check(check)}", 2)
     if times := found.latency_seconds:
         npu, cpu = (1000 * times[device] for device in ("npu", "cpu"))
-        lines.append(f"Latency: {npu:.2f} ms, and {cpu:.2f} ms for the source on the CPU.")
-    return "\n".join(lines + _quantisation(found))
+        sheet.add(f"Latency: {npu:.2f} ms, and {cpu:.2f} ms for the source on the CPU.")
+    _add_quantisation(sheet, found)
+    return str(sheet)
 
 
-def _quantisation(found: Verification | None) -> list[str]:
-    if not (found and (loss := found.quantisation)):
-        return []
-    outputs = [[_wrap(phrases.output_loss(output), 2)] for output in loss.outputs]
-    growth = [[_clip(f"  {phrases.growth(place)}")] for place in loss.growth]
-    lines = _section(f"Against {printable(loss.reference)}", outputs, len(outputs))
-    return lines + _section("Where quantisation's error grows most", growth, len(growth))
+def profile(times: Sequence[NodeTime], *, whole: bool = False) -> str:
+    sheet, total = _Sheet(None if whole else 20), sum(row.time for row in times) or 1
+    for row in sheet.section("Time in one run, by node", times):
+        place = f" ({row.op_type}, partition {row.partition})" if row.op_type else ""
+        figures = f"{row.time / total:7.1%} {row.time:14,.0f} {row.unit}"
+        sheet.lines.append(printable(f"{figures}  {row.node}{place}"))
+    if sheet.is_cut:
+        sheet.lines += ["", _HOW_TO_SEE_ALL]
+    return str(sheet).lstrip("\n")
+
+
+def _add_quantisation(sheet: _Sheet, found: Verification | None) -> None:
+    if found and (loss := found.quantisation):
+        for output in sheet.section(f"Against {loss.reference}", loss.outputs, len(loss.outputs)):
+            sheet.add(phrases.output_loss(output), 2)
+        title = "Where quantisation's error grows most"
+        for place in sheet.section(title, loss.growth, len(loss.growth)):
+            sheet.add(phrases.growth(place), 2, 1)
 
 
 def stories(plan: Plan, patterns: Sequence[str]) -> str:
@@ -98,28 +146,11 @@ def _story(plan: Plan, node: Node) -> Iterator[str]:
     for rewrite in (rewrite for rewrite in plan.rewrites if node.name in rewrite.nodes):
         facts.append(("rewrite", f"{phrases.rewrite(rewrite)}, because {rewrite.why}"))
     for found in plan.repairs:
-        if node.name in found.nodes or node.name in found.moved:
+        if node.name in found.nodes or node.name in found.changed:
             facts.append(("repair", phrases.repair(found)))
     for label, fact in facts:
         if fact:
             yield f"  {label:<9}" + _wrap(fact, 11).lstrip()
-
-
-def _section(title: str, entries: Sequence[list[str]], most: int) -> list[str]:
-    rest = len(entries) - most
-    heading = f"{title} (the first {most} of {len(entries)})" if rest > 0 else title
-    return ["", heading, *(line for entry in entries[:most] for line in entry)] if entries else []
-
-
-def _blocker(blocker: Blocker) -> list[str]:
-    saved = blocker.partitions_saved
-    gain = f"costs {phrases.plural(saved, 'partition')}" if saved else "splits nothing by itself"
-    count = phrases.plural(len(blocker.nodes), "node")
-    return [
-        _clip(f"  {blocker.op_type} holds back {count}: {gain} ({phrases.some(blocker.nodes, 1)})"),
-        _wrap(f"why: {blocker.cause}", 4, 2),
-        _wrap(f"next: {blocker.next_step}", 4, 2),
-    ]
 
 
 def _wrap(text: str, indent: int = 0, most_lines: int | None = None) -> str:
@@ -133,8 +164,3 @@ def _wrap(text: str, indent: int = 0, most_lines: int | None = None) -> str:
         placeholder=" ...",
         break_on_hyphens=False,
     )
-
-
-def _clip(text: str) -> str:
-    shown = printable(text)
-    return shown if len(shown) <= _WIDTH else shown[: _WIDTH - 3] + "..."

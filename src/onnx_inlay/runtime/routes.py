@@ -37,6 +37,8 @@ class Observation(NamedTuple):
 BUFFER = "buffer"
 PACKED_MODEL, PACKED_WEIGHTS = "model.onnx", "weights"
 """The files of an entry in the packed cache."""
+POINTWISE = "inlay_pointwise_"
+"""Starts the names in the forms that `exact=False` allows."""
 
 
 def from_files(source: Source) -> Route:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
@@ -15,6 +15,7 @@ from onnx_inlay.ort.sessions import CONTEXT_PATH, WEIGHTS_FOLDER, StockSession
 from onnx_inlay.runtime import entries
 from onnx_inlay.runtime.inherited import ForkAwareSession
 from onnx_inlay.runtime.loading import Loaded, Loader, Request
+from onnx_inlay.runtime.routes import POINTWISE
 from onnx_inlay.runtime.settings import Settings, entry
 from onnx_inlay.storage.stamps import stamp
 
@@ -103,7 +104,22 @@ class InferenceSession(ForkAwareSession):
             # Later runs get one planned block, so what the arena holds by then is never used again.
             self._arena_is_stale, run_options = False, ort.RunOptions()
             run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-        return super().run(output_names, input_feed, run_options)
+        try:
+            return super().run(output_names, input_feed, run_options)
+        except Exception as error:
+            if POINTWISE not in str(error) or self._source.path is None:
+                raise
+        return self._as_written.run(output_names, input_feed, run_options)
+
+    @cached_property
+    def _as_written(self) -> "InferenceSession":
+        """For the runs that give a product no rows, as a convolution refuses an empty tensor."""
+        keywords = self._keywords | {
+            "cache": False,
+            "prepack": False,
+            "base_dir": self._source.folder,
+        }
+        return InferenceSession(self._source.given, self.get_session_options(), **keywords)
 
     def run_with_ort_values(
         self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from pathlib import Path
 
 from onnx_inlay.errors import InlayError, InputError
@@ -16,12 +17,9 @@ class NoHomeError(InlayError, OSError):
 def cache_folder(given: str | os.PathLike[str] | None) -> Path:
     """The given one, or else INLAY_CACHE_DIR, or else the user's cache folder."""
     try:
-        if not (folder := given or os.environ.get("INLAY_CACHE_DIR")):
-            from platformdirs import user_cache_dir
-
-            folder = user_cache_dir("onnx-inlay", appauthor=False)
+        folder = given or os.environ.get("INLAY_CACHE_DIR") or _usual_folder()
         return Path(folder).expanduser().absolute()
-    except (RuntimeError, KeyError):
+    except RuntimeError:
         raise NoHomeError("this user has no home folder. Set INLAY_CACHE_DIR") from None
 
 
@@ -31,3 +29,11 @@ def cache_limit() -> int:
     if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)I?B?", text.strip().upper())):
         raise InputError(f"INLAY_CACHE_LIMIT is {text!r}. Give a size such as 500M or 20G")
     return int(float(match[1]) * 2 ** (10 * " KMGT".index(match[2] or " ")))
+
+
+def _usual_folder() -> Path:
+    """As platformdirs has it. Importing that would add a quarter to a warm load's time."""
+    if sys.platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA") or "~/AppData/Local", "onnx-inlay", "Cache")
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual, "onnx-inlay")

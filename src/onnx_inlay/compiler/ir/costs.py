@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph, Value
-from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import NodeProto
+
+_ABSENT = Value("", None)
 
 
 def total_macs(graph: Graph, nodes: Iterable[int]) -> int:
@@ -23,11 +24,9 @@ def macs(graph: Graph, index: int) -> int:
     node = graph.nodes[index]
     if node.op_type in ops.MOVES_DATA or index in graph.constant_nodes:
         return 0
-    if bodies := list(schema.subgraphs(node)):  # at the least, one body uses each weight once
-        captured = sum(graph.values[n].elements for n in graph.reads[index] if n not in node.input)
-        own = max(sum(math.prod(t.dims) for t in schema.all_tensors(body)) for body in bodies)
-        return max(captured + own, 1)
-    inputs = [graph.values[name] for name in node.input if name]
+    if node.name in graph.body_macs:
+        return graph.body_macs[node.name]
+    inputs = [graph.values.get(name, _ABSENT) for name in node.input]
     outputs = [graph.values[name] for name in graph.writes[index]]
     touched = max((value.elements for value in (*inputs[:1], *outputs)), default=1)
     if not (inputs and inputs[0].dims and outputs):
@@ -42,23 +41,36 @@ def _products(node: NodeProto, inputs: Sequence[Value], outputs: Sequence[Value]
         return _einsum(node.attribute[0].s.decode(errors="replace"), inputs)
     if op_type in ("DFT", "STFT"):  # as a fast transform
         return result.elements * max(first.dims + result.dims).bit_length()
+    if "Attention" in op_type:
+        return _attention([*inputs, _ABSENT], outputs)
     if len(inputs) < 2:
         return 0
     weights = inputs[3] if op_type.startswith("QLinear") and len(inputs) > 3 else inputs[1]
     if "MatMul" in op_type:
-        return result.elements * first.dims[-1]
+        is_transposed = any(a.name == "transA" and a.i for a in node.attribute)
+        return result.elements * first.dims[-2:][0 if is_transposed else -1]
     if op_type.endswith("Gemm"):  # whichever way the first operand is transposed
         return first.elements * (result.dims or [1])[-1]
     if "ConvTranspose" in op_type:
         return first.elements * math.prod(weights.dims[1:])
     if "Conv" in op_type:
         return result.elements * math.prod(weights.dims[1:])
-    if op_type in ("LSTM", "GRU", "RNN"):
+    if op_type.endswith(("LSTM", "GRU", "RNN")):
         return math.prod(first.dims[:2]) * sum(value.elements for value in inputs[1:3])
-    if "Attention" in op_type:  # scores and their weighted sum, over at least the new tokens
-        lengths = (value.dims[-2] for value in (*outputs, *inputs[1:3]) if len(value.dims) > 2)
-        return 2 * result.elements * max(lengths, default=1)
     return 0
+
+
+def _attention(inputs: Sequence[Value], outputs: Sequence[Value]) -> int:
+    """The scores and their weighted sum, over every key. Some forms also project their input."""
+    query, key, result = inputs[0], inputs[1], outputs[0]
+    projects = len(key.dims) == 2
+    is_packed = projects or not key.dims
+    source = query if is_packed else key
+    keys = source.dims[2 if len(source.dims) == 4 else min(1, len(source.dims) - 1)]
+    caches = [value.dims[-2] for value in outputs[1:2] if len(value.dims) > 3]
+    scores = (result if is_packed else query).elements + result.elements
+    projection = math.prod(query.dims[:-1]) * key.elements * projects
+    return projection + scores * max([keys, *caches])
 
 
 def _einsum(equation: str, inputs: Sequence[Value]) -> int:

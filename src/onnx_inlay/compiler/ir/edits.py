@@ -37,4 +37,6 @@ def edited(graph: Graph, edits: Sequence[Edit]) -> Graph:
         model.graph.initializer.extend(edit.constants)
     keep_nodes(model.graph, nodes.values())
     tidy(model)
-    return Graph(model, graph.folder, values, digests)
+    result = Graph(model, graph.folder, values, digests)
+    result.body_macs = graph.body_macs
+    return result

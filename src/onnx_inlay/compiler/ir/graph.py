@@ -96,6 +96,8 @@ class Graph:
         digests: Mapping[str, str],
     ) -> None:
         self.model, self.folder, self.values, self.digests = model, folder, values, digests
+        self.body_macs: Mapping[str, int] = {}
+        """The work inside each node that has subgraphs, by its name. Preparation counts it."""
         self.nodes = list(model.graph.node)
         self._by_name = {node.name: index for index, node in enumerate(self.nodes)}
         self.reads = [schema.reads(node) for node in self.nodes]

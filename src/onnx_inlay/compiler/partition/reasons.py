@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from onnx_inlay.compiler.ir.graph import Graph, is_random
 from onnx_inlay.compiler.prepare.prepared import Prepared
@@ -13,18 +13,19 @@ from onnx_inlay.formats.elements import BOOL, DOUBLE, ELEMENTS, INT64, STRING
 from onnx_inlay.formats.schema import AttributeProto
 from onnx_inlay.targets.protocol import Target
 
-_TO_THE_ENDS = "or move it to the start or end of the model, where it splits no partition."
+REPAIRED = "repaired"
+_OUTSIDE = "Take {} out of the model, and compute it before or after."
 _MOST_SHOWN = 6
-_LARGEST_SWITCH = 4
+_LARGEST_SWITCH = 8
 
 UNMENTIONED = Reason(
     "the plugin gave no verdict on it, as ONNX Runtime rewrote it first",
-    f"Write it with basic ops, {_TO_THE_ENDS}",
+    _OUTSIDE.format("it"),
     refused=True,
 )
 DECLINED = Reason(
     "the plugin accepted it in the whole model, but not in its partition",
-    "Remove the CPU node next to it, or use a type that can cross: float, int32 or quantised.",
+    "Cast the values beside it to a type that can cross to the NPU: float, int32 or quantised.",
     refused=True,
 )
 CONSTANT = Reason("it computes a constant", "Nothing to change.", blocks=False)
@@ -54,26 +55,27 @@ FOR_ACCURACY = Reason("it is among the largest sources of error", "Lower --min-s
 
 
 def imprecise(fault: str) -> Reason:
-    return Reason(
-        f"moved by a repair: {fault}", "Keep these values smaller, or look them up in a table."
-    )
+    step = "Keep these values under 2,048, or compute them outside the model and pass them in."
+    return Reason(f"moved by a repair: {fault}", step, kind=REPAIRED)
 
 
 def must_be_quantised(soc: str) -> Reason:
     return Reason(
         f"{soc} has no float arithmetic, so the model must be quantised",
-        "Quantise it to QDQ form with onnxruntime.quantization, or pass --soc for a chip with fp16.",
+        "Quantise it to QDQ with onnxruntime.quantization, or pass --soc for a chip with fp16.",
+        kind="no floats",
     )
 
 
 def pinned(pattern: str) -> Reason:
-    return Reason(f"pinned by --cpu {pattern}", "Drop that flag.")
+    return Reason(f"pinned by --cpu {pattern}", "Drop that flag.", kind=pattern)
 
 
 def repaired(fault: str) -> Reason:
     return Reason(
         f"moved by a repair: {fault}",
-        "Write it another way, or report it with the model that --save-failures DIR writes.",
+        "Pass --save-failures DIR, and report the model that it writes to the plugin's makers.",
+        kind=REPAIRED,
     )
 
 
@@ -83,19 +85,28 @@ def refused(graph: Graph, node: int, refusal: str, target: Target) -> Reason:
     values = [graph.values[name] for name in (*graph.reads[node], *graph.writes[node])]
     data = values[0]
     objection = target.objection(refusal)
+    variable = [
+        name for name in graph.nodes[node].input[1:] if name and not graph.is_constant(name)
+    ]
     if op_type == "GroupQueryAttention" and not target.takes_attention:
         step = "Pass --attention npu. A long cache then takes the NPU's memory, and may be slower."
     elif objection == "op":
-        step = f"Write {op_type} with other ops, {_TO_THE_ENDS}"
-    elif objection == "variable input":
-        step = f"Make the input that the plugin names a constant, {_TO_THE_ENDS}"
+        step = _OUTSIDE.format(op_type)
+    elif objection == "variable input" and variable:
+        step = _make_constant(graph, variable)
     elif max(len(value.dims) for value in values) > target.highest_rank:
         step = f"Reshape its tensors to at most {target.highest_rank} dimensions."
     elif data.element in (INT64, DOUBLE, BOOL):
-        step = f"Try float or int32 in place of {ELEMENTS[data.element].name}, {_TO_THE_ENDS}"
+        step = f"Cast its input from {ELEMENTS[data.element].name} to float or int32."
     else:
-        step = f"Try {op_type} with other attributes, ranks or types, {_TO_THE_ENDS}"
+        step = _OUTSIDE.format(op_type)
     return Reason(f"the plugin refuses it: {refusal}", step, refused=True)
+
+
+def _make_constant(graph: Graph, names: list[str]) -> str:
+    if switches := _switches(graph, names):
+        return f"Pass {_const_flags(switches)} with the value that you use."
+    return f"Export the model with {' and '.join(map(repr, names))} as a constant."
 
 
 def refused_weight(op_type: str, refusal: str) -> Reason:
@@ -127,6 +138,7 @@ def ineligible(prepared: Prepared, sizes: Sizes) -> dict[int, Reason]:
                 f"its shape follows a free dimension of input {root!r}",
                 "Give that dimension a size with --dim or --shape.",
                 root=first_reader.setdefault(root, index),
+                kind="free dimension",
             )
         elif unfixed:
             start = " ".join(
@@ -134,8 +146,9 @@ def ineligible(prepared: Prepared, sizes: Sizes) -> dict[int, Reason]:
             )
             reasons[index] = Reason(
                 f"its shape depends on the data, from {start} on",
-                "Pad that node's output to a fixed size, or split the model there.",
+                "Pad that node's output to a fixed size, or export the rest as a model of its own.",
                 root=root,
+                kind="data-dependent shape",
             )
     return reasons
 
@@ -144,8 +157,8 @@ def _by_nature(graph: Graph, index: int, names: list[str]) -> Reason | None:
     node = graph.nodes[index]
     if any(schema.subgraphs(node)):
         cause = "control flow runs on the CPU, with all that is in its bodies"
-        if switches := _switches(graph, index):
-            flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in switches)
+        if node.op_type == "If" and (switches := _switches(graph, node.input[:1])):
+            flags = _const_flags(switches)
             return Reason(cause, f"Pass {flags} with the value that you use, and it folds away.")
         return Reason(cause, "Export one branch or an unrolled loop.")
     if index in graph.constant_nodes:
@@ -169,18 +182,19 @@ def _by_nature(graph: Graph, index: int, names: list[str]) -> Reason | None:
     return None
 
 
-def _switches(graph: Graph, index: int) -> list[str]:
-    """The inputs that an If's condition depends on, if all of them are small."""
-    node = graph.nodes[index]
-    if node.op_type != "If":
-        return []
-    makers = [graph.producer[node.input[0]]] if node.input[0] in graph.producer else []
-    read = {
-        name for maker in graph.reach(makers, graph.predecessors) for name in graph.reads[maker]
-    }
-    inputs = [v.name for v in graph.model.graph.input if v.name in {*read, node.input[0]}]
+def _switches(graph: Graph, names: Sequence[str]) -> list[str]:
+    """The model's inputs that these values depend on, if all of them are small."""
+    makers = graph.reach(
+        (graph.producer[n] for n in names if n in graph.producer), graph.predecessors
+    )
+    read = {*names, *(name for maker in makers for name in graph.reads[maker])}
+    inputs = [value.name for value in graph.model.graph.input if value.name in read]
     small = all(graph.values[name].elements <= _LARGEST_SWITCH for name in inputs)
     return inputs if small else []
+
+
+def _const_flags(inputs: Sequence[str]) -> str:
+    return " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in inputs)
 
 
 def frozen_caches(graph: Graph) -> list[str]:

@@ -14,6 +14,7 @@ from onnx_inlay.compiler.ir.edits import edited
 from onnx_inlay.compiler.ir.graph import Graph, Value
 from onnx_inlay.compiler.ir.provenance import Provenance, SourceNode
 from onnx_inlay.compiler.job import Job
+from onnx_inlay.compiler.prepare.bodies import count_bodies
 from onnx_inlay.compiler.prepare.observed_sizes import observe_sizes
 from onnx_inlay.compiler.prepare.passes import MODEL, write_prepared
 from onnx_inlay.compiler.prepare.weights import locate
@@ -104,7 +105,19 @@ class Preparer:
         graph = Graph(model, entry.folder.parent, values, data["digests"])
         source_nodes = [SourceNode(*node) for node in data["source"]]
         provenance = Provenance(source_nodes, data["origins"], dict(data["folded"]))
-        return Prepared(graph, provenance, data["notes"] + observe_sizes(job, graph, self._cpu))
+        notes = data["notes"] + observe_sizes(job, graph, self._cpu)
+        return Prepared(graph, provenance, notes + self._count_bodies(graph))
+
+    def _count_bodies(self, graph: Graph) -> list[str]:
+        if not any(any(schema.subgraphs(node)) for node in graph.nodes):
+            return []
+        try:
+            graph.body_macs, notes = self._cpu.call(count_bodies, graph.skeleton(), graph.values)
+        except ChildError:
+            return [
+                "The share leaves out the work inside control flow, which could not be counted."
+            ]
+        return notes
 
 
 def _plainer(job: Job, recipe: Recipe, error: ChildError) -> Recipe:

@@ -47,6 +47,14 @@ def rewrite(
     return recipe
 
 
+def first_rule(
+    recipe: Recipe, prepared: Prepared, trouble: Trouble, context: Context
+) -> str | None:
+    """The rule that `rewrite` would try first. Nothing is run."""
+    proposer = _Proposer(recipe, prepared, context)
+    return next((rule.name for rule in library.RULES if proposer.propose(rule, trouble)), None)
+
+
 def _takes_quantised(graph: Graph, node: int) -> bool:
     """Does it work on integers that stand for real numbers, with no DQ node before it?"""
     names = (*graph.reads[node][:1], *graph.writes[node][:1])

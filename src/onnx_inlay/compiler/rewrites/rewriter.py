@@ -8,10 +8,11 @@ from itertools import chain
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.numerics import ranges
 from onnx_inlay.compiler.numerics.evidence import Evidence
+from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.partition.placement import Placement
 from onnx_inlay.compiler.prepare.prepared import Prepared
-from onnx_inlay.compiler.recipe import Finding, Recipe
+from onnx_inlay.compiler.recipe import Finding, Reason, Recipe
 from onnx_inlay.compiler.rewrites import triggers
 from onnx_inlay.compiler.rewrites.triggers import Trouble
 from onnx_inlay.isolation import ChildError
@@ -60,7 +61,9 @@ class Rewriter:
         new = revised.rewrites[len(recipe.rewrites) :]
         # A fault in what a rule wrote is none of the user's concern.
         if finding and new and makers.keys().isdisjoint(first):
-            cured = replace(finding, cure=f"rewrote it by the rule {new[0].rule}", copies=len(new))
+            changed = [*dict.fromkeys(name for rewrite in new for name in rewrite.user_nodes)]
+            cure = f"rewrote it by the rule {new[0].rule}"
+            cured = replace(finding, cure=cure, copies=len(new), changed=changed)
             new = replace(new[0], finding=cured), *new[1:]
             return replace(revised, rewrites=(*recipe.rewrites, *new))
         return revised
@@ -80,6 +83,25 @@ class Rewriter:
             graph, placement.accepted, self._ranges, self._target.arithmetic
         )
         return self.rewrite(recipe, prepared, troubles, list(placement.accepted))
+
+    def rules_left_off(self, recipe: Recipe, cut: Cut) -> dict[int, str]:
+        """Under `--no-rewrite`, the rule that would be tried on each node that has one."""
+        graph = cut.prepared.graph
+        alike: dict[tuple[str, Reason], list[int]] = {}
+        for node, reason in sorted(cut.on_cpu.items()):
+            if not self._enabled and (reason.refused or reason.kind == reasons.REPAIRED):
+                alike.setdefault((graph.nodes[node].op_type, reason), []).append(node)
+        if not alike:
+            return {}
+        from onnx_inlay.compiler.rewrites import engine
+        from onnx_inlay.compiler.rewrites.builder import Context
+
+        context, found = Context(self._target, set(graph.live), self._ranges), {}
+        for (_, reason), nodes in alike.items():
+            trouble = Trouble("refusal" if reason.refused else "fault", nodes[:1], reason.cause)
+            if rule := engine.first_rule(recipe, cut.prepared, trouble, context):
+                found |= dict.fromkeys(nodes, rule)
+        return found
 
     def range_warnings(self, cut: Cut) -> list[str]:
         """For the large values that no rule cured. Masks are meant to be so."""

@@ -38,11 +38,8 @@ class Curer:
         self, cut: Cut, npu: Npu, rewriter: Rewriter, harmless: Callable[[Parts], bool]
     ) -> None:
         """`harmless` says whether these parts' errors leave the model's outputs as they are."""
-        self._prepared, self._graph, self._placement = (
-            cut.prepared,
-            cut.prepared.graph,
-            cut.placement,
-        )
+        self._prepared, self._graph = cut.prepared, cut.prepared.graph
+        self._placement = cut.placement
         self._npu, self._rewriter, self._harmless = npu, rewriter, harmless
 
     def cure(self, recipe: Recipe, faults: Iterable[Fault]) -> Recipe:
@@ -72,12 +69,10 @@ class Curer:
     def _by_rewriting(self, recipe: Recipe, fault: Fault, copies: list[Copy]) -> Recipe | None:
         detail = fault.symptom.detail
         suspects = list(copies[0])
-        if (
-            fault.symptom.kind == "values"
-        ):  # each rule tried costs a round, and reshapes are seldom it
-            suspects = [
-                n for n in suspects if self._graph.nodes[n].op_type not in ops.RESHAPES
-            ] or suspects
+        computing = [n for n in suspects if self._graph.nodes[n].op_type not in ops.RESHAPES]
+        # Each rule tried costs a round, and a reshape seldom gives a wrong value.
+        if fault.symptom.kind == "values" and computing:
+            suspects = computing
         troubles = [Trouble("fault", sorted(copy[n] for n in suspects), detail) for copy in copies]
         at_an_edge, score = fault.inputs and fault.inputs.edge, fault.symptom.score
         # It counts as a repair only where the feeds showed a wrong result.
@@ -104,6 +99,8 @@ class Curer:
         if followers := [node for node in wider if node not in moved]:
             recipe = recipe.deciding(Move(graph.names(followers), reasons.FOLLOWS_A_REPAIR))
         finding = self._finding(fault, copies, self._describe(cure, moved), wider)
+        if cure.action != "move":
+            finding = replace(finding, changed=self._prepared.user_nodes([*nodes, *wider]))
         return recipe.deciding(decisions[0], finding)
 
     def _excuse(self, fault: Fault, copies: list[Copy], moved: list[int]) -> str | None:

@@ -1,62 +1,111 @@
 "use strict";
+// The address holds the filters, and everything is drawn from it. Back and reload then just work.
 // Only a page of rows is ever in the document, so large models stay quick.
 const PAGE = 200;
 const element = (id) => document.getElementById(id);
-const nodes = JSON.parse(element("data").textContent).map((row) => {
-  const [name, op, device, partition, fusion, reason, next, note] = row;
-  const text = [name, op, device, fusion, reason, note].join(" ").toLowerCase();
-  return { name, op, device, partition, fusion, reason, next, note, text };
-});
-const buttons = [...document.querySelectorAll(".partition")];
-let chosen = null;
+const { nodes, groups } = JSON.parse(element("data").textContent);
+const buttons = [...document.querySelectorAll("[data-group]")];
+const form = element("filters");
+const filters = () => new URLSearchParams(location.hash.slice(1));
 let limit = PAGE;
+let cameFrom = null;
+
+for (const node of nodes) {
+  node.text = [node.name, node.op, ...node.why, node.aside[1]].join(" ").toLowerCase();
+}
+
+function matching(asked) {
+  const group = Object.hasOwn(groups, asked.get("group")) && new Set(groups[asked.get("group")]);
+  const terms = (asked.get("search") ?? "").toLowerCase().split(/\s+/);
+  const found = nodes.filter(
+    (node, position) =>
+      (!group || group.has(position)) &&
+      ["device", "op"].every((key) => !asked.get(key) || node[key] === asked.get(key)) &&
+      !(asked.get("folded") && node.folded) &&
+      terms.every((term) => node.text.includes(term)),
+  );
+  return asked.get("sort") ? found.sort((a, b) => b.macs - a.macs) : found;
+}
 
 function rowFor(node) {
   const row = document.createElement("tr");
   row.className = node.device;
-  for (const text of [node.name, node.op, `${node.device.toUpperCase()} ${node.partition}`]) {
+  for (const text of [node.name, node.op, node.where, node.work]) {
     row.insertCell().textContent = text;
   }
-  const why = row.insertCell();
-  const lines = [[node.fusion, ""], [node.reason, ""], [node.next, "quiet"], [node.note, "quiet"]];
-  for (const [textContent, className] of lines.filter(([text]) => text)) {
-    why.append(Object.assign(document.createElement("div"), { textContent, className }));
+  const cell = row.insertCell();
+  for (const [lines, className] of [[node.why, ""], [node.aside, "quiet"]]) {
+    for (const textContent of lines.filter(Boolean)) {
+      cell.append(Object.assign(document.createElement("div"), { textContent, className }));
+    }
   }
   return row;
 }
 
-function show() {
-  const terms = element("search").value.toLowerCase().split(/\s+/);
-  const found = nodes.filter(
-    (node) =>
-      (chosen === null || node.partition === chosen) &&
-      terms.every((term) => node.text.includes(term)),
-  );
-  element("rows").replaceChildren(...found.slice(0, limit).map(rowFor));
-  const within = chosen === null ? "" : `, in partition ${chosen}`;
+function draw(most = limit) {
+  const asked = filters();
+  const found = matching(asked);
+  const group = asked.get("group");
+  element("rows").replaceChildren(...found.slice(0, most).map(rowFor));
   const [some, all] = [found, nodes].map((list) => list.length.toLocaleString("en"));
-  element("count").textContent = `${some} of ${all} nodes${within}`;
-  element("more").hidden = found.length <= limit;
-  element("clear").hidden = chosen === null;
-  buttons.forEach((button, index) => button.setAttribute("aria-pressed", index === chosen));
+  const within = Object.hasOwn(groups, group) ? `, in ${describe(group)}` : "";
+  element("count").textContent = `${some} of ${all}${within}`;
+  element("more").hidden = found.length <= most;
+  element("more").textContent = `Show more of the other ${(found.length - most).toLocaleString("en")}`;
+  for (const button of buttons) {
+    button.setAttribute("aria-pressed", button.dataset.group === group);
+  }
 }
 
-function choose(partition) {
-  chosen = partition;
+function describe(group) {
+  const [kind, index] = group.split("-");
+  return `${kind} ${Number(index) + (kind !== "partition")}`;
+}
+
+function followTheAddress() {
+  const asked = filters();
+  for (const id of ["search", "device", "op", "sort"]) {
+    element(id).value = asked.get(id) ?? "";
+  }
+  element("folded").checked = asked.has("folded");
   limit = PAGE;
-  show();
+  draw();
 }
 
-buttons.forEach((button, index) =>
+function go(entries, method = "pushState") {
+  const asked = new URLSearchParams(entries.filter(([, value]) => value));
+  history[method](null, "", `#${asked}`);
+  followTheAddress();
+}
+
+for (const button of buttons) {
   button.addEventListener("click", () => {
-    choose(index === chosen ? null : index);
-    element("nodes").scrollIntoView({ block: "nearest" });
-  }),
-);
-element("search").addEventListener("input", () => choose(chosen));
-element("clear").addEventListener("click", () => choose(null));
-element("more").addEventListener("click", () => {
-  limit += 5 * PAGE;
-  show();
+    const chosen = button.dataset.group !== filters().get("group");
+    go([["group", chosen && button.dataset.group], ["sort", element("sort").value]]);
+    if (chosen) {
+      cameFrom = button;
+      element("count").focus({ preventScroll: true });
+      element("nodes").scrollIntoView();
+    }
+  });
+}
+form.addEventListener("input", (event) => {
+  const stillTyping = event.target.id === "search" && filters().has("search");
+  go([["group", filters().get("group")], ...new FormData(form)], stillTyping ? "replaceState" : undefined);
 });
-show();
+form.addEventListener("submit", (event) => event.preventDefault());
+element("clear").addEventListener("click", () => go([]));
+element("more").addEventListener("click", () => {
+  const firstNew = limit;
+  limit += 5 * PAGE;
+  draw();
+  Object.assign(element("rows").rows[firstNew], { tabIndex: -1 }).focus();
+});
+addEventListener("popstate", () => {
+  followTheAddress();
+  if (!filters().has("group")) cameFrom?.focus();
+});
+addEventListener("pageshow", followTheAddress);
+addEventListener("beforeprint", () => draw(nodes.length));
+addEventListener("afterprint", () => draw());
+followTheAddress();
