@@ -131,7 +131,7 @@ def test_a_nodes_story_and_annotation_keep_its_name_as_text(tmp_path):
     ("feed", "fault"),
     [
         ({"y": np.zeros((4, 64), "f")}, "'y' is not an input; 'x' is missing"),
-        ({"x": np.zeros((4, 64))}, "'x' is float64 [4, 64]"),
+        ({"x": np.zeros((4, 64), "i")}, "'x' is int32 [4, 64]"),
         ({"x": np.zeros((4, 6), "f")}, "'x' is float32 [4, 6]"),
     ],
 )

@@ -168,7 +168,7 @@ def test_a_function_whose_parts_go_apart_is_on_both_devices(tmp_path):
     nodes = {node.name: node for node in plan.nodes}
     assert (nodes["first"].device, nodes["first"].devices) == ("cpu", ["npu", "cpu"])
     assert (nodes["first"].partitions, nodes["first/Sinh_1"].parent) == ([0, 1, 2], "first")
-    assert plan.blockers[0].nodes == ["first/Sinh_1", "second/Sinh_1"]
+    assert plan.blockers[0].nodes == ["first/Sinh_1", "second/Sinh_1", "first", "second"]
     assert sum(node.macs for node in plan.nodes) == 4 * 64 * 64 + 6 * 4 * 64
 
 

@@ -2,6 +2,7 @@
 
 import json
 import tomllib
+from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import click
 
 from onnx_inlay.errors import InputError
 
-_FLAG_FORMS = {
+_FLAG_FORMS: dict[str, Callable[[Any], object]] = {
     "dims": lambda sizes: ",".join(map(str, sizes)) if isinstance(sizes, list) else sizes,
     "shapes": lambda sizes: "x".join(map(str, sizes)) if isinstance(sizes, list) else sizes,
     "const": json.dumps,

@@ -31,7 +31,7 @@ def given_feeds(inputs: Inputs | None, declared: Sequence[Input], constants: Fee
     found: list[tuple[str, Arrays]] = []
     for item in _listed(inputs):
         if isinstance(item, Mapping):
-            found.append(("the given feed", {**item}))
+            found.append(("the given feed", dict(item.items())))
         else:
             found += read_feeds(Path(item), free)
     given = []

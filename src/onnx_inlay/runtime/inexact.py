@@ -43,8 +43,11 @@ class NoGainError(Exception):
 
 
 def pack(
-    route: Route, packing: Packing, folder: Path, save: Callable[[Route, Packing, Path], Any]
-) -> Any:
+    route: Route,
+    packing: Packing,
+    folder: Path,
+    save: Callable[[Route, Packing, Path], dict[str, Any]],
+) -> dict[str, Any]:
     """`save` writes an entry for a route."""
     if route.level is not None or packing.settings.level <= _EXTENDED.value:
         raise NoGainError  # the NCHWc pass would not run

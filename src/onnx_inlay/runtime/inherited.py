@@ -11,7 +11,7 @@ from onnx_inlay.ort.sessions import StockSession
 _reopening = ForkSafeLock()
 
 
-class ForkAwareSession(StockSession):  # type: ignore[misc,valid-type]
+class ForkAwareSession(StockSession):  # type: ignore[misc]
     """Each of the stock class's methods reaches the native session through `_sess`."""
 
     _native: Any = None

@@ -114,7 +114,7 @@ class InferenceSession(ForkAwareSession):
     @cached_property
     def _as_written(self) -> "InferenceSession":
         """For the runs that give a product no rows, as a convolution refuses an empty tensor."""
-        keywords = self._keywords | {
+        keywords: dict[str, Any] = self._keywords | {
             "cache": False,
             "prepack": False,
             "base_dir": self._source.folder,

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -236,8 +235,7 @@ def _name_for_copies(path: Path, found: Stamp) -> str:
 def _temporary_store() -> Store:
     import tempfile
 
-    user = 0 if sys.platform == "win32" else os.geteuid()
-    store = Store(Path(tempfile.gettempdir(), f"onnx-inlay-{user}"))
+    store = Store(Path(tempfile.gettempdir(), f"onnx-inlay-{trust.user_id()}"))
     store.open()
     return store
 

@@ -21,6 +21,12 @@ def require_trusted(path: Path) -> None:
             raise PermissionError(f"another user can write to {path}")
 
 
+def user_id() -> int:
+    if sys.platform == "win32":  # its temporary folder is the user's own
+        return 0
+    return os.geteuid()
+
+
 def others_can_enter(folder: Path) -> bool:
     return bool(folder.stat().st_mode & _OTHERS_ENTER)
 

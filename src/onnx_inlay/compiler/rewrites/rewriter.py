@@ -96,7 +96,8 @@ class Rewriter:
         from onnx_inlay.compiler.rewrites import engine
         from onnx_inlay.compiler.rewrites.builder import Context
 
-        context, found = Context(self._target, set(graph.live), self._ranges), {}
+        context = Context(self._target, set(graph.live), self._ranges)
+        found: dict[int, str] = {}
         for (_, reason), nodes in alike.items():
             trouble = Trouble("refusal" if reason.refused else "fault", nodes[:1], reason.cause)
             if rule := engine.first_rule(recipe, cut.prepared, trouble, context):

@@ -132,7 +132,7 @@ class Qnn:
     def build(self, piece: Skeleton, output: Path) -> list[Group]:
         trace = output.with_name("qnn_op_trace.json")
         tracing = {"enable_framework_op_trace": "1", "framework_op_trace_dir": str(trace.parent)}
-        with self._saving(piece, output, **tracing) as options:
+        with self._saving(piece, output, 0, **tracing) as options:
             open_stock(piece.model, options)
         if not trace.exists():  # the plugin took nothing
             return []
@@ -198,7 +198,7 @@ class Qnn:
 
     @contextlib.contextmanager
     def _saving(
-        self, piece: Skeleton, output: Path, number: int = 0, **settings: str
+        self, piece: Skeleton, output: Path, number: int, /, **settings: str
     ) -> Iterator[Any]:
         """Options that save a context. Pieces of different numbers can share one."""
         # A graph's name is a hash of how its weights' folder is spelt. That must not be where
