@@ -56,6 +56,7 @@ def test_names_order_types_and_metadata_are_the_sources(tmp_path):
     compiled(path, net.feed)
     values, described = stock.signature(inlay.InferenceSession(artifact_of(path)))
     assert described[-1].pop("onnx_inlay.plan") != described[-1].pop("onnx_inlay.artifact")
+    del described[-1]["ep_compatibility_info.QNNExecutionProvider"]
     assert (values, described) == stock.signature(stock.session(path))
 
 

@@ -19,7 +19,7 @@ COMMANDS = ["demo", "compile", "explain", "run", "bench", "convert", "doctor", "
 plugin = pytest.mark.plugin
 
 
-@pytest.mark.parametrize("name", [*COMMANDS, "cache list", "cache clear"])
+@pytest.mark.parametrize("name", [*COMMANDS, "cache list", "cache clear", "cache warm"])
 def test_each_help_has_an_example(name):
     assert f"Example: inlay {name}" in command(*name.split(), "--help").stdout
 

@@ -18,24 +18,28 @@ from tests.support.compiling import command
 from tests.support.nets import dense_model
 
 PLANNING = "dims=None, shapes=None, inputs=None, cpu=(), max_partitions=None, keep_idle=False"
-PLANNING += ", rewrite=True, const=None"
+PLANNING += ", rewrite=True, const=None, attention='cpu'"
 SIGNATURES = {
     "InferenceSession": "(path_or_bytes, sess_options=None, providers=None, provider_options=None, "
-    "*, cache=True, prepack=True, base_dir=None, **kwargs)",
-    "Qnn": "(soc)",
+    "*, cache=True, prepack=True, exact=True, base_dir=None, **kwargs)",
+    "Qnn": "(soc, options=None)",
+    "install": "(*, cache=True, prepack=True, exact=True)",
+    "uninstall": "()",
     "partition": "(supported, tensors, groups=())",
     "plan": f"(model, target, *, {PLANNING}, timeout=600, cache=True, progress=None)",
     "compile": f"(model, output, target, *, {PLANNING}, verify=True, min_snr=None, strict=False, "
-    "save_failures=None, reference=None, timeout=600, jobs=None, cache=True, progress=None)",
+    "save_failures=None, reference=None, min_share=None, require_verified=False, "
+    "share_weights=False, embed=False, context=None, prompt_chunk=None, "
+    "timeout=600, jobs=None, cache=True, progress=None)",
     "verify": "(artifact, source, *, inputs=None, reference=None, timeout=600, cache=True, "
     "progress=None)",
 }
 RESULTS = {
     "Partitioning": "partitions demoted",
     "MemoryReport": "mapped_bytes borrowed_bytes copied_bytes copies private_bytes "
-    "cache cache_reason",
+    "cache cache_reason unknown_bytes",
     "Plan": "format model target dims partitions nodes fusions blockers repairs verification notes "
-    "rewrites constants npu_share",
+    "rewrites constants variants left_on_cpu in_float npu_share",
 }
 ERRORS = {
     "InlayError": [Exception],
@@ -49,11 +53,12 @@ ERRORS = {
     "VerificationError": [inlay.CompileError],
 }
 PLANNING_FLAGS = "soc dim shape inputs cpu max-partitions keep-idle timeout json verbose"
-PLANNING_FLAGS += " no-rewrite const"
+PLANNING_FLAGS += " no-rewrite const option attention config"
 FLAGS = {
-    "compile": f"output {PLANNING_FLAGS} no-verify min-snr strict save-failures jobs reference",
+    "compile": f"output {PLANNING_FLAGS} no-verify min-snr strict save-failures jobs reference "
+    "min-share require-verified share-weights embed context prompt-chunk",
     "verify": "source inputs reference json verbose",
-    "explain": f"{PLANNING_FLAGS} node html annotate",
+    "explain": f"{PLANNING_FLAGS} node html annotate all profile",
     "run": "inputs output",
     "bench": "inputs workers json",
     "convert": "output",

@@ -7,8 +7,8 @@ import pytest
 
 import onnx_inlay as inlay
 from onnx_inlay.report.page import page as render
-from tests.support.compiling import CHIP, command
-from tests.support.nets import Net, split_model
+from tests.support.compiling import CHIP, artifact_of, command
+from tests.support.nets import Net
 from tests.support.outside import unavailable
 
 pytestmark = pytest.mark.plugin
@@ -31,46 +31,125 @@ def tab():
         opened.on("pageerror", errors.append)
         opened.on("request", lambda request: requests.append(request.url))
         yield opened
-        assert (errors, len(requests)) == ([], 1)
+        assert (errors, len({url.partition("#")[0] for url in requests})) == ([], 1)
 
 
 def names(tab):
     return tab.locator("#rows td:first-child").all_text_contents()
 
 
-def test_search_click_to_filter_and_a_hostile_name(tmp_path, tab):
-    net = Net()
-    x = net.dense(net.Sinh(net.Tanh(net.dense(net.input())), name=HOSTILE))
-    command(
-        "explain",
-        net.save(tmp_path, x),
-        "--soc",
-        "69",
-        "--no-rewrite",
-        "--html",
-        page := tmp_path / "r.html",
-    )
+def show(tab, plan, folder):
+    (page := folder / "report.html").write_text(render(plan), encoding="utf-8")
     tab.goto(page.as_uri())
-    assert names(tab) == ["matmul0", "tanh1", HOSTILE, "matmul3"]
-    assert tab.title() == "model.onnx on SM8750"
-    tab.fill("#search", "MATMUL")
-    assert names(tab) == ["matmul0", "matmul3"]
-    tab.click("[data-partition='2']")
-    assert names(tab) == ["matmul3"]
-    tab.fill("#search", "")
-    tab.click("[data-partition='1']")
-    assert names(tab) == [HOSTILE]
+
+
+@pytest.fixture(scope="module")
+def plan(tmp_path_factory):
+    """With two variants, a blocker, a repair, a rewrite, a fusion and a folded node."""
+    folder, net = tmp_path_factory.mktemp("compiled"), Net(opset=13)
+    x = net.gelu(net.dense(net.Identity(net.input(declared=("batch", 64)), name="input")))
+    x = net.dense(net.Sinh(net.Tanh(net.blocker(x)), name=HOSTILE))
+    model = net.save(folder, net.dense(net.hard_swish(x)))
+    options = {"dims": {"batch": [4, 8]}, "cpu": "Sinh", "cache": folder}
+    return inlay.compile(model, artifact_of(model), CHIP, **options)
+
+
+def test_each_list_leads_to_exactly_its_nodes(tmp_path, tab, plan):
+    show(tab, plan, tmp_path)
+    lists = {
+        "partition": [partition.nodes for partition in plan.partitions],
+        "blocker": [blocker.nodes for blocker in plan.blockers],
+        "repair": [repair.changed for repair in plan.repairs],
+        "rewrite": [rewrite.nodes for rewrite in plan.rewrites],
+        "fusion": [fusion.nodes for fusion in plan.fusions if fusion.kind == "GeluFusion"],
+    }
+    assert all(lists.values())
+    for kind, groups in lists.items():
+        for index, nodes in enumerate(groups):
+            tab.fill("#search", "an earlier search")
+            tab.click(f"[data-group='{kind}-{index}']")
+            assert sorted(names(tab)) == sorted(nodes)
+    tab.select_option("#device", "cpu")
     tab.click("#clear")
-    assert len(names(tab)) == 4
+    assert names(tab) == [node.name for node in plan.nodes]
+    assert tab.title() == "model.onnx on SM8750"
 
 
-def test_ten_thousand_nodes_are_searchable_without_being_in_the_document(tmp_path, tab):
-    plan = inlay.plan(split_model(tmp_path)[0], CHIP)
-    nodes = [replace(plan.nodes[0], name=f"node{index}.") for index in range(10_000)]
-    (page := tmp_path / "r.html").write_text(render(replace(plan, nodes=nodes)), encoding="utf-8")
+def test_filters_are_exact_and_compute_sorts(tmp_path, tab, plan):
+    show(tab, plan, tmp_path)
+    for control, value, fits in (
+        ("#device", "npu", lambda node: node.device == "npu"),
+        ("#device", "cpu", lambda node: node.name == HOSTILE),
+        ("#op", "Mul", lambda node: node.op_type == "Mul"),
+    ):
+        tab.click("#clear")
+        tab.select_option(control, value)
+        assert names(tab) == [node.name for node in plan.nodes if fits(node)]
+    tab.click("#clear")
+    tab.check("#folded")
+    tab.select_option("#sort", "compute")
+    by_compute = sorted(plan.nodes, key=lambda node: -node.macs)
+    assert names(tab) == [node.name for node in by_compute if node.name != "input"]
+
+
+def test_back_and_reload_keep_the_filter_the_table_and_the_keyboard_in_step(tmp_path, tab, plan):
+    show(tab, plan, tmp_path)
+    tab.fill("#search", "MATMUL")
+    products = names(tab)
+    tab.press("[data-group='blocker-0']", "Enter")
+    assert (names(tab), tab.evaluate("document.activeElement.id")) == ([HOSTILE], "count")
+    tab.go_back()
+    assert tab.evaluate("document.activeElement.dataset.group") == "blocker-0"
+    assert (names(tab), tab.input_value("#search")) == (products, "MATMUL")
+    tab.reload()
+    assert (names(tab), tab.input_value("#search"), len(products)) == (products, "MATMUL", 4)
+
+
+def test_scores_and_variants_are_shown_and_readable_on_a_phone(tmp_path, tab, plan):
+    tab.set_viewport_size({"width": 390, "height": 800})
+    show(tab, plan, tmp_path)
+    assert "(needs " in tab.inner_text("#outputs")
+    assert "model.batch-8.onnx" in tab.inner_text("#variants")
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 390
+    assert tab.locator("#rows td").first.bounding_box()["width"] > 300
+
+
+def test_each_status_looks_different_and_nothing_on_the_npu_renders(tmp_path, tab, plan):
+    net = Net()
+    model = net.save(tmp_path, net.Add(x := net.dense(net.input()), net.RandomNormalLike(x)))
+    plans = {
+        "Verified": plan,
+        "Inconclusive": inlay.compile(model, artifact_of(model), CHIP),
+        "Not verified": inlay.compile(model, artifact_of(model), CHIP, verify=False),
+        "Not built": inlay.plan(model, CHIP, cpu="*"),
+    }
+    colours = set()
+    for status, each in plans.items():
+        show(tab, each, tmp_path)
+        assert tab.inner_text("#status strong") == status
+        assert names(tab) == [node.name for node in each.nodes]
+        colours.add(tab.locator("#status").evaluate("box => getComputedStyle(box).borderColor"))
+    assert len(colours) == len(plans)
+    assert "Nothing can run on the NPU" in tab.inner_text(".verdict")
+
+
+def test_the_command_writes_a_page_that_finds_the_largest_partition(tmp_path, tab):
+    net = Net()
+    x = net.dense(net.blocker(net.dense(net.blocker(net.dense(net.input())))))
+    model, page = net.save(tmp_path, net.dense(x)), tmp_path / "report.html"
+    command("explain", model, "--soc", "69", "--no-rewrite", "--html", page)
     tab.goto(page.as_uri())
-    assert len(names(tab)) == 200
+    tab.click("#largest button")
+    assert names(tab) == ["matmul4", "matmul5"]
+
+
+def test_ten_thousand_nodes_are_searchable_and_print_whole(tmp_path, tab, plan):
+    nodes = [replace(plan.nodes[0], name=f"node{index}.") for index in range(10_000)]
+    show(tab, replace(plan, nodes=nodes), tmp_path)
+    assert (len(names(tab)), tab.inner_text("#count")) == (200, "10,000 of 10,000")
     tab.click("#more")
     assert len(names(tab)) == 1200
+    tab.evaluate("dispatchEvent(new Event('beforeprint'))")
+    assert tab.locator("#rows tr").count() == 10_000
     tab.fill("#search", "node9999.")
     assert names(tab) == ["node9999."]

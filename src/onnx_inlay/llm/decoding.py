@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from onnx_inlay.formats import schema
 from onnx_inlay.formats.source import Source
 from onnx_inlay.llm.config import CONTEXT, LAST_POSITION, Decoder
+from onnx_inlay.llm.static_model import keep_every_position
 from onnx_inlay.ort.sessions import Feed, literal_options, open_stock, run_feeds
 from onnx_inlay.targets.protocol import Target
 
@@ -109,4 +111,6 @@ def _on_cpu(model: Path) -> Any:
     """With packed kernels, as genai runs it: only those heed a MatMulNBits's `accuracy_level`."""
     skeleton = Source.from_file(model).skeleton()
     options = literal_options(skeleton.folder, prepack=True)
-    return open_stock(skeleton.model, options)
+    proto = schema.parse(skeleton.model)
+    keep_every_position(proto.graph)
+    return open_stock(proto.SerializeToString(), options)

@@ -38,6 +38,7 @@ def write_static(decoder: Decoder, path: Path) -> None:
         )
     for node in attentions:
         node.input[_LAST_INPUT], node.input[_CONTEXT_INPUT] = "inlay/last", "inlay/context"
+    keep_every_position(graph)
     _derive(
         graph,
         decoder,
@@ -54,6 +55,13 @@ def write_static(decoder: Decoder, path: Path) -> None:
         graph.input.append(tensor_info(past, types[past], decoder.cache_shape))
         graph.output.append(tensor_info(present, types[past], decoder.cache_shape))
     path.write_bytes(model.SerializeToString())
+
+
+def keep_every_position(graph: GraphProto) -> None:
+    """A layer with a local window then masks its cache, where it would have slid it."""
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.name == "sliding_window_cache":
+            attribute.i = 0
 
 
 def _derive(graph: GraphProto, decoder: Decoder, wanted: dict[str, tuple[str, int]]) -> None:

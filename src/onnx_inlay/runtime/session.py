@@ -107,19 +107,17 @@ class InferenceSession(ForkAwareSession):
         try:
             return super().run(output_names, input_feed, run_options)
         except Exception as error:
-            if POINTWISE not in str(error) or self._source.path is None:
+            if POINTWISE not in str(error):
                 raise
         return self._as_written.run(output_names, input_feed, run_options)
 
     @cached_property
     def _as_written(self) -> "InferenceSession":
         """For the runs that give a product no rows, as a convolution refuses an empty tensor."""
-        keywords: dict[str, Any] = self._keywords | {
-            "cache": False,
-            "prepack": False,
-            "base_dir": self._source.folder,
-        }
-        return InferenceSession(self._source.given, self.get_session_options(), **keywords)
+        source = self._source
+        in_place: dict[str, Any] = {"cache": False, "prepack": False, "base_dir": source.folder}
+        model = source.given if source.path else source.data
+        return InferenceSession(model, self.get_session_options(), **self._keywords | in_place)
 
     def run_with_ort_values(
         self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None

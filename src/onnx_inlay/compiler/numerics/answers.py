@@ -38,10 +38,7 @@ class Answers:
             for node in nodes
             for attribute in node.attribute
         )
-        try:
-            self.label, self.feeds, self.outputs = self._given() if job.feeds else self._seeded()
-        except UnseedableError as error:
-            raise UnverifiableError(str(error).rstrip(".")) from None
+        self.label, self.feeds, self.outputs = self._given() if job.feeds else self._seeded()
         found = _nans(self.outputs)
         if len(found) == sum(map(len, self.outputs)) and all(n.size and n.all() for n in found):
             raise UnverifiableError(f"the source gives only NaN with {self.label}. Pass --inputs")
@@ -86,7 +83,8 @@ class Answers:
 
     def _telling_feeds(self) -> Iterator[tuple[str, Feed]]:
         candidates = candidate_feeds(self._job.model, self._job.sizes.shapes)
-        return ((label, feed) for label, feed in candidates if label.startswith(SEEDED))
+        with contextlib.suppress(UnseedableError):
+            yield from ((label, feed) for label, feed in candidates if label.startswith(SEEDED))
 
     def _seeded(self) -> _Run:
         job, failures = self._job, []

@@ -1,4 +1,7 @@
-"""Take a large graph a batch at a time. A plugin copies every weight that it is shown."""
+"""Take a large graph a batch at a time.
+
+A plugin copies every weight that it is shown, and its time grows with the square of the nodes.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
@@ -6,7 +9,7 @@ from typing import TypeVar
 from onnx_inlay.compiler.ir.graph import Graph
 
 _T = TypeVar("_T")
-_BATCH_BYTES = 192 << 20
+_BATCH_BYTES, _BATCH_NODES = 192 << 20, 2000
 _LONGEST_FUSION = 16
 _HEAVY_BYTES = 1 << 20
 
@@ -19,17 +22,20 @@ def batches(
     activations_too: bool = False,
 ) -> Iterator[list[_T]]:
     batch: list[_T] = []
-    held = 0
+    held = count = 0
     for item in items:
-        size = weight_bytes(graph, nodes_of(item))
+        nodes = list(nodes_of(item))
+        size = weight_bytes(graph, nodes)
         if activations_too:
-            sides = graph.boundary(list(nodes_of(item)))
+            sides = graph.boundary(nodes)
             size += sum(graph.values[name].size for side in sides for name in side)
-        if batch and size and held + size > _BATCH_BYTES:
+        is_full = (size and held + size > _BATCH_BYTES) or count >= _BATCH_NODES
+        if batch and is_full:
             yield batch
-            batch, held = [], 0
+            batch, held, count = [], 0, 0
         batch.append(item)
         held += size
+        count += len(nodes)
     if batch:
         yield batch
 

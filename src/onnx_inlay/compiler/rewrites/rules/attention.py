@@ -66,6 +66,7 @@ def group_query_attention(node: Node, op: Builder) -> Replacement:
         "sin_cache",
     }
     require(_given(node) <= {*known, "past_key", "past_value"}, "no other inputs")
+    require(not node.get("sliding_window_cache"), "a cache that keeps every position")
     heads, groups, (batch, length, _) = (
         node.get("num_heads"),
         node.get("kv_num_heads"),

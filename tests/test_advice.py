@@ -1,0 +1,133 @@
+"""What a report says to do. Advice that names a flag is followed, and must work."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+import onnx_inlay as inlay
+from onnx_inlay.report import phrases, text
+from tests.support import cpu_target
+from tests.support.compiling import CHIP, artifact_of, command
+from tests.support.cpu_target import CpuTarget, swapping
+from tests.support.nets import Net, branching_model, split_model
+
+plugin, in_process = pytest.mark.plugin, pytest.mark.usefixtures("in_process")
+
+
+def step_for(plan):
+    return next(node.next_step for node in plan.nodes if node.device == "cpu")
+
+
+def is_whole(plan):
+    return [partition.device for partition in plan.partitions] == ["npu"]
+
+
+@plugin
+def test_a_rule_that_was_off_is_named_and_dropping_the_flag_applies_it(tmp_path):
+    net = Net()
+    model = net.save(tmp_path, net.Pad(net.dense(net.input()), np.int64([0, 2, 0, 2]), mode="wrap"))
+    (blocker,) = inlay.plan(model, CHIP, rewrite=False).blockers
+    rule = re.fullmatch(
+        r"Drop --no-rewrite, so that the rule (\w+) is tried on it\.", blocker.next_step
+    )
+    plan = inlay.plan(model, CHIP)
+    assert (is_whole(plan), plan.rewrites[0].rule) == (True, rule[1])
+
+
+@plugin
+def test_the_const_flag_that_is_advised_folds_the_branch(tmp_path):
+    explain = "explain", branching_model(tmp_path)[0], "--soc", "69", "--json"
+    (blocker,) = json.loads(command(*explain).stdout)["blockers"]
+    flags = re.search(r"Pass (.*) with the value", blocker["next_step"])[1].replace("VALUE", "true")
+    assert json.loads(command(*explain, *shlex.split(flags)).stdout)["npu_share"] == 1
+
+
+def idle(net):
+    return net.Transpose(net.input())
+
+
+def free(net):
+    return net.dense(net.input(declared=("n", 64)))
+
+
+def dense(net):
+    return net.dense(net.input())
+
+
+@in_process
+@pytest.mark.parametrize(
+    ("build", "before", "advice", "after"),
+    [
+        (idle, {}, "Pass --keep-idle", {"keep_idle": True}),
+        (free, {"dims": {"n": "dynamic"}}, "a size with --dim", {"dims": {"n": 4}}),
+        (dense, {"max_partitions": 0}, "Raise --max-partitions", {"max_partitions": 1}),
+        (dense, {"cpu": "MatMul"}, "Drop that flag", {}),
+    ],
+)
+def test_following_a_flag_makes_the_model_whole(tmp_path, build, before, advice, after):
+    net = Net()
+    model = net.save(tmp_path, build(net))
+    assert advice in step_for(inlay.plan(model, CpuTarget(), **before))
+    assert is_whole(inlay.plan(model, CpuTarget(), **after))
+
+
+@plugin
+def test_the_advised_soc_with_fp16_takes_the_model(tmp_path):
+    net = Net()
+    model = net.save(tmp_path, dense(net))
+    assert "pass --soc for a chip with fp16" in step_for(inlay.plan(model, inlay.Qnn("SM7325")))
+    assert is_whole(inlay.plan(model, CHIP))
+
+
+@in_process
+def test_one_cause_is_one_blocker_and_its_repair_names_what_moved(tmp_path):
+    net = Net()
+    x = net.input()
+    for width in (64, 32, 16):
+        x = net.MatMul(net.Tanh(net.dense(x, width)), net.normal(width, width // 2, scale=0.2))
+    model, target = net.save(tmp_path, x), CpuTarget(tamper=swapping("Tanh", "Sigmoid"))
+    plan = cpu_target.compiled(model, net.feed, target, rewrite=False)
+    (blocker,) = plan.blockers
+    assert (blocker.nodes, blocker.partitions_saved) == (["tanh1", "tanh4", "tanh7"], 3)
+    assert sorted(name for repair in plan.repairs for name in repair.changed) == blocker.nodes
+
+    assert "Pass --save-failures DIR" in blocker.next_step
+    inlay.compile(model, artifact_of(model), target, save_failures=tmp_path / "failures")
+    assert any(tmp_path.glob("failures/**/*.onnx"))
+
+
+@in_process
+def test_the_blocker_with_the_compute_comes_first_and_the_cpu_alone_is_advised(tmp_path):
+    net = Net()
+    x = net.Tanh(net.Sinh(net.Tanh(net.Sinh(net.Tanh(net.input((4, 256)))))))
+    model, target = net.save(tmp_path, net.dense(x, 256)), CpuTarget(refuses={"Sinh", "MatMul"})
+    plan = inlay.plan(model, target, rewrite=False)
+    assert [blocker.op_type for blocker in plan.blockers] == ["MatMul", "Sinh"]
+    (note,) = phrases.notes(plan)
+    assert ("CPU alone is probably the better" in note, "--max-partitions 0" in note) == (
+        True,
+        True,
+    )
+    assert not inlay.plan(model, target, rewrite=False, max_partitions=0).npu_partitions
+
+
+@in_process
+def test_a_rule_that_was_undone_says_why(tmp_path):
+    plan = inlay.plan(split_model(tmp_path)[0], CpuTarget(refuses={"Softsign", "Div", "Abs"}))
+    assert re.match(r"The rule \w+ was tried, but .*(Abs|Div)", plan.blockers[0].next_step)
+
+
+@in_process
+def test_the_text_says_how_to_see_what_it_cut_short(tmp_path):
+    net, ops = Net(), ["Sinh", "Cosh", "Asin", "Acos", "Softsign"]
+    x = net.input()
+    for op_type in ops * 2:
+        x = getattr(net, op_type)(net.dense(x))
+    plan = inlay.plan(net.save(tmp_path, x), CpuTarget(refuses=set(ops)), rewrite=False)
+    assert "--all shows the rest" in text.overview(plan)
+    whole = text.overview(plan, whole=True)
+    assert all(name in whole for blocker in plan.blockers for name in blocker.nodes)
+    assert ("--all" in whole, " more" in whole) == (False, False)
