@@ -104,7 +104,7 @@ def holding(blocker: Blocker, plan: Plan) -> str:
 def cpu_total(plan: Plan) -> str:
     held = sum(len(blocker.nodes) for blocker in plan.blockers)
     on_cpu = sum(node.device == "cpu" for node in plan.nodes)
-    return f"{held:,} of the CPU's {plural(on_cpu, 'node')}"
+    return f"{'all' if held == on_cpu else f'{held:,}'} of the CPU's {plural(on_cpu, 'node')}"
 
 
 def boundary_bytes(plan: Plan) -> int:

@@ -57,7 +57,7 @@ def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
     for variant in sheet.section(title, plan.variants, len(plan.variants)):
         sheet.add(phrases.variant(variant), 2)
     for blocker in sheet.section(f"Blockers hold {phrases.cpu_total(plan)}", plan.blockers):
-        sheet.add(f"{phrases.holding(blocker, plan)} ({sheet.names(blocker.nodes)})", 2, 1)
+        sheet.add(f"{phrases.holding(blocker, plan)} ({sheet.names(blocker.nodes)})", 2, 2)
         sheet.add(f"why: {blocker.cause}", 4, 2)
         sheet.add(f"next: {blocker.next_step}", 4, 2)
     for other in sheet.section("On the CPU by choice", plan.left_on_cpu, 1):

@@ -4,6 +4,7 @@ The kernels are right here, so the search needs only the noise model.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from itertools import chain
 
 from onnx_inlay.compiler.ir.costs import contracts
@@ -40,6 +41,8 @@ class PrecisionCurer:
         before = simulate(self._on_npu)
         if UNHARMED.met_by(before):
             return None
+        # Not every copy of a loss ran alone, and an answer stays ruined until the last is cured.
+        losses = [*losses, *([node] for node in sorted(self._on_npu) if self._overflows(node))]
         best, guilty = before, list[set[int]]()
         for widen in (self._out_of_range, self._large_sources, self._all_sources):
             sets = _merged([widen(group) for group in losses] + guilty)
@@ -109,10 +112,19 @@ class PrecisionCurer:
 
         return graph.reach(group, makers)
 
+    def _overflows(self, node: int) -> bool:
+        found = (self._ranges[name] for name in self._graph.writes[node] if name in self._ranges)
+        return any(each.high > self._arithmetic.largest for each in found)
+
     def _peak(self, name: str) -> float:
-        if self._graph.is_constant(name) or not self._graph.values[name].is_float:
-            return 0
-        return ranges.measure(self._reference, [name])[name].peak
+        return self._ranges[name].peak if name in self._ranges else 0
+
+    @cached_property
+    def _ranges(self) -> dict[str, ranges.Range]:
+        graph = self._graph
+        names = {name for n in self._on_npu for name in (*graph.reads[n], *graph.writes[n])}
+        floats = (n for n in sorted(names) if graph.values[n].is_float and not graph.is_constant(n))
+        return ranges.measure(self._reference, floats)
 
     def _op_types(self, nodes: Collection[int]) -> str:
         return reasons.op_types(self._graph, nodes)

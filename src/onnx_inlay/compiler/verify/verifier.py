@@ -113,7 +113,8 @@ class Verifier:
         if revised := accuracy.settle_trials(recipe, reached):
             return revised
         harmed = not all(UNHARMED.met_by(verdict.score) for verdict in verdicts.values())
-        if harmed and probed.losses:
+        ruined = any(verdict.outcome == "rounding" for verdict in verdicts.values())
+        if harmed and (probed.losses or ruined):
             self._progress("finding where precision is lost", 0, 1)
             if revised := self._precision.cure(recipe, probed.losses, self._end.simulated):
                 return revised
