@@ -87,5 +87,4 @@ if __name__ == "__main__":
         family("phi3", original_max_position_embeddings=256),
         family("gemma", head_dim=32),
         family("gemma2", head_dim=32, query_pre_attn_scalar=32, sliding_window=16),
-        family("gemma3_text", head_dim=32, query_pre_attn_scalar=32, sliding_window=16),
     )

@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 import onnx_inlay as inlay
 from onnx_inlay.compiler.prepare import passes, prepared
-from onnx_inlay.compiler.verify import cures
+from onnx_inlay.compiler.verify import cures, probes
 from tests.support import injection, stock
 from tests.support.compiling import artifact_of, cpu_ops
 from tests.support.cpu_target import CpuTarget, compiled, swapping
@@ -276,3 +276,22 @@ def test_the_score_is_against_the_source_with_its_accuracy_level(tmp_path):
     actual = CpuTarget().run(out, [net.feed])[0].values()
     assert found.snr_db == pytest.approx(stock.snr(stock.on_cpu(path, net.feed), actual), abs=0.1)
     assert "without its accuracy_level" in found.reason
+
+
+def test_an_overflow_is_cured_in_every_copy_though_only_one_ran_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(probes, "_MOST_BYTES_ALONE", 0)
+    net = Net()
+    x = net.input()
+    for gain in (1.0, 900.0, 2000.0, 3000.0):
+        x = net.Mul(net.dense(x), gain)
+        mean = net.ReduceMean(net.Pow(x, 2.0), np.int64([1]))
+        x = net.Div(x, net.Sqrt(mean))
+    plan = compiled(net.save(tmp_path, x), net.feed, CpuTarget(), rewrite=False)
+    assert (plan.verification.status, len(plan.blockers)) == ("verified", 1)
+
+
+def test_a_comparison_that_an_old_opset_gives_no_shape_stays_on_the_npu(tmp_path):
+    net = Net(opset=15)
+    x = net.dense(net.input())
+    model = net.save(tmp_path, net.dense(net.Where(net.GreaterOrEqual(x, 0.0), x, net.Tanh(x))))
+    assert not cpu_ops(compiled(model, net.feed, CpuTarget()))

@@ -1,7 +1,7 @@
 """Group the CPU's nodes by the cause that put them there. Each is in exactly one group."""
 
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 
 from onnx_inlay.artifact import plan as record
@@ -10,6 +10,7 @@ from onnx_inlay.compiler.node_rows import NodeRows, rewriting_advice
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.partition.scheduling import partition_count
+from onnx_inlay.compiler.recipe import Reason
 
 _PARTICULARS = re.compile(r"(?<=[^A-Za-z])\d[\d,.]*|'[^']*'|`[^`]*[^A-Za-z`][^`]*`")
 """Sizes, scores and tensors' names, in which the words for one cause differ."""
@@ -83,6 +84,10 @@ class Causes:
     def _row(self, key: Hashable) -> record.Blocker:
         graph, on_cpu, members = self._graph, self._cut.on_cpu, self._members[key]
         held = [self._rows.blamed_for(n) for n in members if on_cpu[n].blocks] or members
+        work: Counter[Reason] = Counter()
+        for node in members:
+            work[on_cpu[node]] += total_macs(graph, [node])
+        held = sorted(held, key=lambda node: -work[on_cpu[node]])
         roots = (node if (root := on_cpu[node].root) is None else root for node in held)
         op_types = [*dict.fromkeys(graph.nodes[node].op_type for node in roots)]
         cause = on_cpu[held[0]].cause

@@ -94,6 +94,8 @@ def refused(graph: Graph, node: int, refusal: str, target: Target) -> Reason:
         step = _OUTSIDE.format(op_type)
     elif objection == "variable input" and variable:
         step = _make_constant(graph, variable)
+    elif not all(value.elements for value in values):
+        step = "It handles an empty tensor. Export the model without that, if it costs a partition."
     elif max(len(value.dims) for value in values) > target.highest_rank:
         step = f"Reshape its tensors to at most {target.highest_rank} dimensions."
     elif data.element in (INT64, DOUBLE, BOOL):

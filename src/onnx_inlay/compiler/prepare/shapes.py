@@ -12,6 +12,8 @@ from onnx_inlay.formats.schema import ModelProto
 from onnx_inlay.ort.sessions import literal_options
 
 _RANK = "/inlay_rank"
+_SHAPED_LIKE = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
+"""Before opset 16 these have no shape inference of their own."""
 
 
 def resolve(model: ModelProto, folder: Path) -> Any:
@@ -23,6 +25,8 @@ def infer_values(model: ModelProto, folder: Path) -> dict[str, Value]:
     probe = ModelProto()
     probe.CopyFrom(model)
     graph = probe.graph
+    for node in (node for node in graph.node if not node.domain):
+        node.op_type = _SHAPED_LIKE.get(node.op_type, node.op_type)
     outputs = {value.name for value in graph.output}
     written = [name for node in graph.node for name in node.output if name]
     for name in (name for name in written if name not in outputs):
