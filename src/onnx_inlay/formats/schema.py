@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx_inlay.errors import ModelError
 from onnx_inlay.formats.elements import element_of
 
-if TYPE_CHECKING or "onnx" in sys.modules:
+if TYPE_CHECKING or "onnx" in sys.modules or hasattr(sys, "frozen"):  # that has no source files
     from onnx import onnx_ml_pb2 as _generated
 else:
     # `import onnx` takes longer than a whole cached compile, and only its generated module is

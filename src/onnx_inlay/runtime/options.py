@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import onnxruntime as ort
-from onnxruntime.capi import _pybind_state as native
+from onnxruntime.capi import onnxruntime_pybind11_state as native
 
 from onnx_inlay.forking import ForkSafeLock
 from onnx_inlay.formats import numbers as pb
@@ -94,9 +94,9 @@ def _probe(options: Any, summary: Summary) -> list[tuple[str, str, int]] | None:
     for name in names:
         graph.append(encode(pb.Graph.INITIALIZER, _scalar(name).holding(bytes([_MARK]))))
         graph.append(encode(pb.Graph.OUTPUT, encode(pb.ValueInfo.NAME, name)))
-    # Files given in memory make ONNX Runtime refuse any other file. This one will do for that.
-    this_file = Path(__file__).resolve()
-    graph.append(encode(pb.Graph.INITIALIZER, _scalar("inlay:file").at(this_file.name, 0)))
+    # Files given in memory make ONNX Runtime refuse any other. Even a frozen app has this one.
+    any_file = Path(native.__file__).resolve()
+    graph.append(encode(pb.Graph.INITIALIZER, _scalar("inlay:file").at(any_file.name, 0)))
     graph.append(encode(pb.Graph.OUTPUT, encode(pb.ValueInfo.NAME, "inlay:file")))
 
     options.enable_profiling, options.optimized_model_filepath = False, ""
@@ -105,7 +105,7 @@ def _probe(options: Any, summary: Summary) -> list[tuple[str, str, int]] | None:
         options.intra_op_num_threads = 1
     undone = ("session.disable_cpu_ep_fallback", "session.compile_only", "ep.context_enable")
     changes = {name: "0" for name in undone if entry(options, name)}
-    configured(options, {**changes, WEIGHTS_FOLDER: str(this_file.parent)}, NO_OPTIMISATION)
+    configured(options, {**changes, WEIGHTS_FOLDER: str(any_file.parent)}, NO_OPTIMISATION)
     try:
         session = native.InferenceSession(options, _model(graph), False, False)
         session.initialize_session([], [], set())
