@@ -19,6 +19,7 @@ from onnx_inlay.runtime import loading, packed_cache, packed_entry
 from onnx_inlay.storage import location, store
 from tests.support.compiling import command
 from tests.support.nets import dense_model
+from tests.test_loading import every_kind_of_tensor
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and POSIX users")
 root = pytest.mark.skipif(sys.platform == "win32" or os.geteuid(), reason="needs root")
@@ -208,6 +209,13 @@ def test_a_variable_that_changes_packing_is_in_the_key(model, monkeypatch):
     cache_use(model)
     monkeypatch.setenv("ORT_QMOE_CPU_QNBIT_GEMM", "1")
     assert cache_use(model) == "built"
+
+
+def test_an_old_onnx_runtime_is_not_asked_to_save_sparse_tensors(tmp_path, monkeypatch):
+    monkeypatch.setattr(isolation, "_find_python", lambda: None)
+    monkeypatch.setattr("onnxruntime.__version__", "1.31.0")
+    with pytest.warns(RuntimeWarning, match="cannot save its sparse tensors"):
+        assert cache_use(every_kind_of_tensor(tmp_path)[0]) == "unused"
 
 
 def test_every_element_type_of_the_installed_onnx_is_known():

@@ -9,6 +9,7 @@ from onnx_inlay.formats import numbers as pb
 from onnx_inlay.formats.limits import MalformedError, check_limit
 from onnx_inlay.formats.outline import (
     SMALLEST_WEIGHT,
+    SPARSE,
     Message,
     Outline,
     Part,
@@ -124,7 +125,7 @@ class _Reader:
             element = [0, *self._integers(values, pb.Tensor.DATA_TYPE)][-1]
             dims = self._integers(span, pb.SparseTensor.DIMS)
             dense = elements.byte_size(element, dims, limits.LARGEST_SPARSE_TENSOR)
-            self._outline.count_inline(dense, "sparse, and ONNX Runtime makes them dense")
+            self._outline.count_inline(dense, SPARSE)
 
         def part(tensor: Span) -> list[Part] | None:
             return self._tensor(tensor, None)

@@ -6,7 +6,7 @@ from onnx_inlay.formats import elements, limits
 from onnx_inlay.formats import numbers as pb
 from onnx_inlay.formats.flatbuffer import Table
 from onnx_inlay.formats.limits import MalformedError, UnsupportedError, check_limit
-from onnx_inlay.formats.outline import Message, Outline, Part, Weight, worth_mapping
+from onnx_inlay.formats.outline import SPARSE, Message, Outline, Part, Weight, worth_mapping
 from onnx_inlay.formats.wire import encode, encode_fixed32
 
 _NEWEST_VERSION = 6
@@ -195,7 +195,7 @@ class _Reader:
         values, dims = sparse.required(0, "a sparse tensor's values"), sparse.int64s(2)
         element = values.integer(_Tensor.DATA_TYPE, 4)
         dense = elements.byte_size(element, dims, limits.LARGEST_SPARSE_TENSOR)
-        self._outline.count_inline(dense, "sparse, and ONNX Runtime makes them dense")
+        self._outline.count_inline(dense, SPARSE)
         indices = sparse.required(1, "a sparse tensor's indices")
         return [
             Message(pb.SparseTensor.VALUES, [self._tensor(values, None)]),

@@ -9,6 +9,7 @@ from onnx_inlay.formats.numbers import Pair, Tensor
 
 SMALLEST_WEIGHT = 1024
 """Smaller tensors stay in the graph, where shape inference can read them."""
+SPARSE = "sparse, and ONNX Runtime makes them dense"
 _LARGEST_INDEX_LIST = 1 << 16
 
 

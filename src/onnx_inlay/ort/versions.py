@@ -5,7 +5,7 @@ import onnxruntime as ort
 from onnx_inlay.errors import TargetError
 
 NEWEST_TESTED = "1.32"
-_FIRST_TO_BORROW, _FIRST_TO_COMPILE = "1.31", "1.32"
+_FIRST_TO_BORROW, _FIRST_TO_COMPILE, _FIRST_TO_SAVE_SPARSE = "1.31", "1.32", "1.32"
 
 
 def is_newer(version: str, than: str) -> bool:
@@ -18,6 +18,11 @@ def is_newer(version: str, than: str) -> bool:
 
 def can_borrow_buffers() -> bool:
     return not is_newer(_FIRST_TO_BORROW, ort.__version__)
+
+
+def can_save_sparse_tensors() -> bool:
+    """What earlier releases save of one loads, and then crashes when it is run."""
+    return not is_newer(_FIRST_TO_SAVE_SPARSE, ort.__version__)
 
 
 def require_compiling() -> None:

@@ -8,9 +8,11 @@ from typing import Any
 import onnxruntime as ort
 
 from onnx_inlay.formats import schema
+from onnx_inlay.formats.outline import SPARSE
 from onnx_inlay.formats.source import Source
 from onnx_inlay.ort.errors import is_ort_error, plain_message, wants_custom_ops
 from onnx_inlay.ort.sessions import NO_OPTIMISATION, signature
+from onnx_inlay.ort.versions import can_save_sparse_tensors
 from onnx_inlay.runtime import routes
 from onnx_inlay.runtime.options import configured
 from onnx_inlay.runtime.routes import PACKED_MODEL, PACKED_WEIGHTS, Route
@@ -25,6 +27,8 @@ _SAVING = {
 def pack(path: Path, base_dir: Path | None, packing: Packing, folder: Path) -> dict[str, Any]:
     """Returns the entry's layout, or a refusal that holds for good. Passing faults are raised."""
     route = routes.from_files(Source.from_file(path, base_dir))
+    if SPARSE in route.layout.copies and not can_save_sparse_tensors():
+        return {"refusal": f"ONNX Runtime {ort.__version__} cannot save its sparse tensors"}
     if not packing.exact:
         from onnx_inlay.runtime import inexact
 
