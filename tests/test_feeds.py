@@ -37,6 +37,13 @@ def test_a_folder_of_feeds(tmp_path):
     assert_equal(read(tmp_path, folder, x=X).feeds, [{"x": X}, {"x": 2 * X}])
 
 
+def test_a_feed_in_a_folder_is_never_overwritten(tmp_path):
+    np.save(feed := tmp_path / "feed.npy", X)
+    model = read(tmp_path, tmp_path, x=X).source.path
+    with pytest.raises(inlay.OutputError, match="also an input"):
+        inlay.compile(model, feed, inlay.Qnn(69), inputs=tmp_path)
+
+
 def test_onnxs_test_data_by_name_or_by_position(tmp_path):
     for number, names in enumerate((["x", "y"], ["", ""])):
         (folder := tmp_path / f"test_data_set_{number}").mkdir()

@@ -68,6 +68,18 @@ def test_an_inexact_session_takes_an_empty_batch(tmp_path, read):
     assert_equal(session.run(None, empty), stock.on_cpu(model, empty))
 
 
+@pytest.mark.usefixtures("pointwise")
+def test_the_fallback_never_runs_a_model_that_replaced_the_source(tmp_path):
+    models = []
+    for net in (Net(0), Net(1)):
+        x = net.dense(net.input((2, 256), declared=("batch", 256)), 256)
+        models.append(net.save(tmp_path, x, name=f"{len(models)}.onnx"))
+    session = inlay.InferenceSession(models[0], exact=False)
+    models[1].replace(models[0])
+    with pytest.raises(inlay.ModelError, match="has changed"):
+        session.run(None, {"x": np.zeros((0, 256), "f")})
+
+
 @pytest.mark.parametrize(("name", "value"), [("_MOST_SLOWDOWN", 0), ("_LEAST_DB", 300)])
 def test_the_exact_form_is_kept_where_the_other_is_slower_or_wrong(
     tmp_path, cache_folder, pointwise, monkeypatch, name, value

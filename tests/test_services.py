@@ -180,6 +180,18 @@ print(check(onnx_inlay.InferenceSession(model)), sum(hashed) < 10_000)
         assert run(script, model, **settings) == "hit True"
 
 
+@root
+def test_warming_opens_only_the_entries_of_models_that_all_can_read(tmp_path):
+    (tmp_path / "closed").mkdir(0o700)
+    names = "secret.onnx", "closed/model.onnx", "public.onnx"
+    models = [dense_model(tmp_path, seed=seed, name=name)[0] for seed, name in enumerate(names)]
+    models[0].chmod(0o600)
+    tmp_path.chmod(0o755)
+    command("cache", "warm", *models)
+    opened = [entry.label for entry in store.Store().entries() if entry.folder.stat().st_mode & 7]
+    assert opened == [str(models[2])]
+
+
 def test_an_entry_that_onnx_runtime_rejects_is_rebuilt_and_doctor_sees_hidden_damage(
     model, cache_folder, monkeypatch
 ):
@@ -231,6 +243,24 @@ def test_install_works_from_sitecustomize_and_twice(tmp_path, model):
     (tmp_path / "sitecustomize.py").write_text("import onnx_inlay\n" + "onnx_inlay.install()\n" * 2)
     script = "print(check(ort.InferenceSession(model)))"
     assert run(script, model, PYTHONPATH=str(tmp_path)) == "hit"
+
+
+def test_under_install_subclasses_and_errors_are_as_stocks(model):
+    script = """
+import pickle, onnx_inlay
+class Early(ort.InferenceSession): ...
+onnx_inlay.install()
+class Late(ort.InferenceSession):
+    def __getstate__(self): return {"path": model}
+    def __setstate__(self, state): self.__init__(state["path"])
+    def __init__(self, path): super().__init__(path)
+check(pickle.loads(pickle.dumps(Late(model))))
+try:
+    ort.InferenceSession("absent.onnx")
+except Exception as error:
+    print(type(error).__name__, issubclass(Early, ort.InferenceSession))
+"""
+    assert run(script, model) == "NoSuchFile True"
 
 
 def test_a_library_that_was_imported_already_gets_our_session_until_it_is_undone(cache_folder):

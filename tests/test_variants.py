@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import onnx_inlay as inlay
+from onnx_inlay.artifact.manifest import VariantFile
+from onnx_inlay.runtime.variants import variant_for
 from tests.support import cpu_target, stock
 from tests.support.compiling import CHIP, artifact_of, command
 from tests.support.cpu_target import CpuTarget
@@ -63,10 +65,15 @@ class TestChoosingSizes:
     def test_lists_of_equal_length_go_together(self, tmp_path):
         net = Net()
         model = net.save(tmp_path, net.Tanh(net.input((2, 2), declared=("h", "w"))))
-        plan = inlay.plan(model, CpuTarget(), dims={"h": [2, 4], "w": [3, 6]})
+        plan = inlay.plan(model, CpuTarget(), dims={"h": np.array([2, 4]), "w": [3, 6]})
         assert [variant.dims for variant in plan.variants] == [{"h": 2, "w": 3}, {"h": 4, "w": 6}]
         with pytest.raises(inlay.InputError, match="2 for h, 3 for w"):
             inlay.plan(model, CpuTarget(), dims={"h": [2, 4], "w": [3, 6, 9]})
+
+    def test_a_size_given_by_both_flags_gets_a_note(self, tmp_path):
+        sizes = {"dims": {"batch": 1}, "shapes": {"x": [8, 64]}}
+        plan = inlay.plan(batched_model(tmp_path), CpuTarget(), **sizes)
+        assert (plan.dims, "--shape wins" in plan.notes[0]) == ({"batch": 8}, True)
 
     def test_feeds_of_different_sizes_make_variants(self, tmp_path):
         feeds = [feed_of(2), feed_of(5), feed_of(2)]
@@ -99,6 +106,23 @@ class TestChoosingSizes:
         for sizes in ([1, 2, 3], [1, 3]):
             inlay.compile(model, out, CpuTarget(), dims={"batch": sizes}, verify=False)
         assert {file.name for file in out.parent.iterdir()} == {"model.onnx", "model.batch-3.onnx"}
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_variant_from_another_compile_is_neither_served_nor_deleted(tmp_path):
+    out, options = tmp_path / "out/model.onnx", {"cpu": "*", "verify": False}
+    inlay.compile(batched_model(tmp_path), out, CpuTarget(), dims={"batch": [1, 2]}, **options)
+    other = batched_model(tmp_path, activation="Relu"), out.with_name("model.batch-2.onnx")
+    inlay.compile(*other, CpuTarget(), dims={"batch": 2}, **options)
+    with pytest.raises(inlay.ArtifactError, match="from another compile"):
+        inlay.InferenceSession(out)
+    inlay.compile(other[0], out, CpuTarget(), dims={"batch": 1}, **options)
+    assert other[1].exists()
+
+
+def test_a_fixed_variant_is_chosen_before_a_free_one():
+    listed = [VariantFile("free", {"x": [None, 64]}), VariantFile("one", {"x": [1, 64]})]
+    assert [variant_for(feed_of(batch), listed) for batch in (1, 2)] == [1, 0]
 
 
 @pytest.mark.usefixtures("in_process")

@@ -169,7 +169,9 @@ def verify(
     first = Source.from_file(artifact)
     manifest, placed = _stored(first)
     others = (Source.from_file(Path(artifact).with_name(v.file)) for v in manifest.variants[1:])
-    pairs = read_jobs_of([first, *others], source, inputs, placed.constants)
+    pairs = read_jobs_of(
+        [first, *map(manifest.check_variant, others)], source, inputs, placed.constants
+    )
     original = read_original(reference, pairs[0][1])
     target = target_named(manifest.target, manifest.soc, manifest.options)
     report, found = progress or _silent, {}

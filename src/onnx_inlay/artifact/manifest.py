@@ -39,6 +39,8 @@ class Manifest(NamedTuple):
     """Are its graphs in one context with those of other partitions and variants?"""
     options: Mapping[str, str] = {}
     """The provider's, as it was built."""
+    family: str | None = None
+    """A digest that only the variants of one compile have in common."""
 
     def dumps(self) -> str:
         target = {"name": self.target, "soc": self.soc, "sdk_version": self.sdk_version}
@@ -50,7 +52,9 @@ class Manifest(NamedTuple):
             "contexts": self.contexts,
         }
         variants = [variant._asdict() for variant in self.variants]
-        return json.dumps(record | {"variants": variants, "shared": self.shared})
+        return json.dumps(
+            record | {"variants": variants, "shared": self.shared, "family": self.family}
+        )
 
     @classmethod
     def loads(cls, text: str, name: str) -> Self:
@@ -70,11 +74,24 @@ class Manifest(NamedTuple):
                 raise ValueError("a variant is in another folder")
             options = dict(record["target"].get("options", {}))
             rest = int(record["contexts"]), variants, bool(record.get("shared")), options
-            return cls(target[0], target[1], target[2], files, *rest)
+            return cls(target[0], target[1], target[2], files, *rest, record.get("family"))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise ArtifactError(
                 f"{name} has a damaged artifact record. Compile it again."
             ) from None
+
+    def is_family(self, other: Source) -> bool:
+        record = other.outline.metadata.get(MANIFEST_KEY)
+        return record is not None and self.loads(record, other.name).family == self.family
+
+    def check_variant(self, other: Source) -> Source:
+        """Variants are found by name, and a later compile may have taken it."""
+        if not self.is_family(other):
+            raise ArtifactError(
+                f"{other.name} is from another compile than the artifact that lists it. "
+                "Keep each set of variants in a folder of its own, or compile them again."
+            )
+        return other
 
     def check_side_files(self, source: Source, fingerprint: Callable[[Path], str]) -> None:
         """A damaged context can crash the plugin, and damaged weights give wrong answers."""

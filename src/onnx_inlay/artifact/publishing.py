@@ -94,22 +94,26 @@ def refuse_overwriting(output: Path, inputs: list[Path]) -> None:
         raise OutputError(f"{output} is also an input. Choose another output path.")
 
 
-def _own_side_files(model: Path, *, follow: bool = True) -> set[str]:
-    """Those that `side_file_name` named, and its other variants with theirs."""
+def _own_side_files(model: Path, of: Manifest | None = None) -> set[str]:
+    """Those that `side_file_name` named, and its other variants with theirs.
+
+    `of` lists this model as a variant. It then counts itself, if it still is one.
+    """
     try:
-        outline = Source.from_file(model).outline
-        record = outline.metadata.get(MANIFEST_KEY)
+        source = Source.from_file(model)
+        record = source.outline.metadata.get(MANIFEST_KEY)
         manifest = Manifest.loads(record, "") if record else None
+        if of and not of.is_family(source):
+            return set()
     except InlayError:
         return set()
     names = {*(manifest.files if manifest else ())}
-    variants = {variant.file for variant in manifest.variants[1:]} if manifest else set()
-    for variant in variants if follow else ():
-        names |= _own_side_files(model.with_name(variant), follow=False)
-    names.update(weight.location for weight in outline.weights if weight.location)
-    return variants | {
-        name for name in names if re.fullmatch(r"[^/\\]+\.[0-9a-f]{16}\.(weights|bin)", name)
-    }
+    names.update(weight.location for weight in source.outline.weights if weight.location)
+    own = {name for name in names if re.fullmatch(r"[^/\\]+\.[0-9a-f]{16}\.(weights|bin)", name)}
+    if of:
+        return own | {model.name}
+    variants = manifest.variants[1:] if manifest else ()
+    return own.union(*(_own_side_files(model.with_name(v.file), manifest) for v in variants))
 
 
 def _move(file: Path, destination: Path) -> None:

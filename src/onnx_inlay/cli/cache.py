@@ -25,12 +25,10 @@ def warm(models: tuple[Path, ...], exact: bool) -> None:
 
     Example: inlay cache warm model.onnx
     """
-    from onnx_inlay.runtime.warming import share_if_public, warm_up
+    from onnx_inlay.runtime.warming import warm_up
 
     for model in models:
         show(f"{model}: {warm_up(model, exact=exact)}")
-    if folder := share_if_public(models):
-        show(f"Every user can now read {folder}.")
 
 
 @cache.command("list")

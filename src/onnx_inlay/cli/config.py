@@ -1,6 +1,5 @@
 """`--config FILE.toml`: its keys become the defaults of the flags that have those keywords."""
 
-import json
 import tomllib
 from collections.abc import Callable
 from difflib import get_close_matches
@@ -14,7 +13,7 @@ from onnx_inlay.errors import InputError
 _FLAG_FORMS: dict[str, Callable[[Any], object]] = {
     "dims": lambda sizes: ",".join(map(str, sizes)) if isinstance(sizes, list) else sizes,
     "shapes": lambda sizes: "x".join(map(str, sizes)) if isinstance(sizes, list) else sizes,
-    "const": json.dumps,
+    "const": str,
     "options": lambda value: int(value) if isinstance(value, bool) else value,
 }
 """For each table, how the flag writes a value after `NAME=`."""

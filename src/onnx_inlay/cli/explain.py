@@ -40,6 +40,7 @@ def explain(
     """
     from onnx_inlay.artifact.manifest import stored_plan
     from onnx_inlay.artifact.publishing import files_of, refuse_overwriting, staged
+    from onnx_inlay.feeds.given import paths_in
     from onnx_inlay.formats.source import Source
     from onnx_inlay.report import text
     from onnx_inlay.report.profile import node_times
@@ -49,7 +50,7 @@ def explain(
     )
     stored = stored_plan(source)
     for output in filter(None, [html, annotate]):
-        refuse_overwriting(output, [*files_of(source), *planning["inputs"]])
+        refuse_overwriting(output, [*files_of(source), *paths_in(planning["inputs"])])
     if stored:
         source_of = click.get_current_context().get_parameter_source
         if any(source_of(flag) is ParameterSource.COMMANDLINE for flag in ("soc", *planning)):

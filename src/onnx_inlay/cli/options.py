@@ -1,7 +1,7 @@
 """Arguments and flags that several commands share."""
 
 import contextlib
-import json
+from ast import literal_eval
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -165,9 +165,11 @@ def _shapes(context: click.Context, flag: click.Option, texts: Sequence[str]) ->
 def _constants(context: click.Context, flag: click.Option, texts: Sequence[str]) -> dict[str, Any]:
     given = _pairs(context, flag, texts, "sr=16000")
     try:
-        return {name: json.loads(text.lower()) for name, text in given.items()}
-    except ValueError:
-        raise click.BadParameter("give a number, true, false or a list such as [1,2]") from None
+        return {name: literal_eval(text.title()) for name, text in given.items()}
+    except (ValueError, SyntaxError, TypeError):
+        raise click.BadParameter(
+            "give a finite number, true, false or a list such as [1,2]"
+        ) from None
 
 
 def _provider_options(

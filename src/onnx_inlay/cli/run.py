@@ -17,11 +17,12 @@ def run(model: Path, inputs: Path | None, output: Path | None) -> None:
     """
     from onnx_inlay.artifact.publishing import files_of, refuse_overwriting, staged
     from onnx_inlay.feeds.files import write_feed
+    from onnx_inlay.feeds.given import paths_in
     from onnx_inlay.formats.source import Source
     from onnx_inlay.measure import single_run
 
     if output:
-        refuse_overwriting(output, [*files_of(Source.from_file(model)), *filter(None, [inputs])])
+        refuse_overwriting(output, [*files_of(Source.from_file(model)), *paths_in(inputs)])
     with native_output_aside():
         result = single_run.run(model, inputs)
     if inputs is None:

@@ -23,6 +23,7 @@ from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
 from onnx_inlay.formats.source import Source
 from onnx_inlay.formats.writer import side_file_name, write_shared_weights
+from onnx_inlay.storage.stamps import digest
 from onnx_inlay.storage.store import Store
 
 _CONTEXT_DOMAIN = "com.microsoft"
@@ -68,13 +69,14 @@ def assemble(
     variants = [
         VariantFile(p.path.name, _input_shapes(m)) for p, m in zip(parts, models, strict=True)
     ]
+    family = digest(" ".join(map(digest, written)).encode()) if parts[1:] else None
     for part, model, source, own in zip(parts, written, sources, files, strict=True):
         if weights and any(weight.depth is not None for weight in source.outline.weights):
             own[weights.name] = weights.stat().st_size, devices.store.fingerprint(weights)
         listed = variants if parts[1:] and part is parts[0] else []
         shared = packaging.share_weights and bool(part.built)
         software = target.name, target.soc, target.sdk_version
-        manifest = Manifest(*software, own, len(part.built), listed, shared, target.options)
+        manifest = Manifest(*software, own, len(part.built), listed, shared, target.options, family)
         part.path.write_bytes(model + _metadata(MANIFEST_KEY, manifest.dumps()))
     return notes
 

@@ -1,7 +1,7 @@
 """What the caller asked for, read and checked before any work starts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from onnx_inlay.artifact.publishing import files_of
 from onnx_inlay.errors import CompileError, InputError, ModelError
 from onnx_inlay.feeds.constants import freeze_inputs, read_constants
 from onnx_inlay.feeds.given import Inputs, given_feeds, paths_in
-from onnx_inlay.feeds.interface import DYNAMIC, Sizes, fits, inputs_of, show_shape
+from onnx_inlay.feeds.interface import DYNAMIC, Input, Sizes, fits, inputs_of, show_shape
 from onnx_inlay.feeds.variants import Dims, choices
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.names import name_uniquely
@@ -152,9 +152,19 @@ def read_jobs(
     for sizes, own in choices(inputs_of(model.graph), dims or {}, shapes or {}, all_feeds):
         feeds, labels = [given[n].feed for n in own], [given[n].label for n in own]
         notes = [*dict.fromkeys(note for n in own for note in given[n].notes)]
+        notes += _overruled(dims or {}, shapes or {}, declared)
         read = files, constants, stamps, notes
         jobs.append(Job(source, skeleton, model, sizes, feeds, labels, *read))
     return jobs
+
+
+def _overruled(dims: Dims, shaped: Collection[str], declared: Sequence[Input]) -> list[str]:
+    return [
+        f"--dim and --shape both give {name!r} of input {value.name!r}, and --shape wins."
+        for value in declared
+        for name in dims
+        if value.name in shaped and name in (value.shape or ())
+    ]
 
 
 def read_original(path: StrPath | None, job: Job) -> Job | None:

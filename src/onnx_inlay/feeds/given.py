@@ -47,7 +47,9 @@ def given_feeds(inputs: Inputs | None, declared: Sequence[Input], constants: Fee
 
 
 def paths_in(inputs: Inputs | None) -> list[Path]:
-    return [Path(item) for item in _listed(inputs) if not isinstance(item, Mapping)]
+    paths = [Path(item) for item in _listed(inputs) if not isinstance(item, Mapping)]
+    patterns = "*.np[yz]", "input_*.pb", "test_data_set_*/input_*.pb"
+    return paths + [file for path in paths for pattern in patterns for file in path.glob(pattern)]
 
 
 def _listed(inputs: Inputs | None) -> list[StrPath | Mapping[str, Any]]:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from onnx_inlay.errors import InputError
 from onnx_inlay.feeds.interface import Input, Sizes, settle
 from onnx_inlay.ort.sessions import Feed
@@ -41,7 +43,7 @@ def choices(
 
 def _rows(dims: Dims) -> list[dict[str, Any]]:
     lists = {
-        name: list(sizes) for name, sizes in dims.items() if isinstance(sizes, list | tuple | range)
+        name: np.asarray(sizes, object).tolist() for name, sizes in dims.items() if np.ndim(sizes)
     }
     lengths = {len(sizes) for sizes in lists.values()} - {1}
     if len(lengths) > 1 or 0 in lengths:

@@ -167,11 +167,16 @@ def growth(place: ErrorGrowth) -> str:
     return f"falls {place.lost_db:.1f} dB to {place.snr_db:.1f} dB at {place.node} ({place.tensor})"
 
 
+def dims(sizes: dict[str, int]) -> str:
+    return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
 def variant(found: Variant) -> str:
-    dims = ", ".join(f"{name}={size}" for name, size in found.dims.items())
     placed = f"{found.npu_share:.1%} in {plural(found.npu_partitions, 'partition')}"
     score = None if found.snr_db is None else decibels(found.snr_db)
-    return f"{found.file or dims}: " + ", ".join(filter(None, [placed, found.status, score]))
+    return f"{found.file or dims(found.dims)}: " + ", ".join(
+        filter(None, [placed, found.status, score])
+    )
 
 
 def rewrite(found: Rewrite) -> str:

@@ -53,7 +53,7 @@ def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
         sheet.add(f"{plan.model} on {target.soc} (SDK {target.sdk_version})", 0, 1)
     for sentence in (phrases.verdict(plan), phrases.verification(plan), *phrases.notes(plan)):
         sheet.add(sentence)
-    title = "Variants, of which the first is described here"
+    title = f"Variants; this report is for {phrases.dims(plan.dims) or 'one of them'}"
     for variant in sheet.section(title, plan.variants, len(plan.variants)):
         sheet.add(phrases.variant(variant), 2)
     for blocker in sheet.section(f"Blockers hold {phrases.cpu_total(plan)}", plan.blockers):

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import onnxruntime as ort
 
+from onnx_inlay.errors import ArtifactError, ModelError
 from onnx_inlay.formats.source import StrPath
 from onnx_inlay.ort.sessions import StockSession
 from onnx_inlay.runtime.session import InferenceSession
@@ -22,12 +23,24 @@ class _StandsForStock(type):
             return isinstance(instance, StockSession)
         return super().__instancecheck__(instance)
 
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        if cls is InstalledSession:
+            return issubclass(subclass, StockSession)
+        return super().__subclasscheck__(subclass)
+
 
 class InstalledSession(InferenceSession, metaclass=_StandsForStock):
     defaults: ClassVar[dict[str, Any]] = {}
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **self.defaults | kwargs)
+    __reduce__: Any = object.__reduce__  # a library's subclass may have a way of its own
+
+    def __init__(self, path_or_bytes: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            super().__init__(path_or_bytes, *args, **self.defaults | kwargs)
+        except ModelError as error:
+            if not isinstance(error, ArtifactError):  # libraries catch the errors that stock raises
+                StockSession(path_or_bytes, *args, **kwargs)
+            raise
 
 
 def install(*, cache: bool | StrPath = True, prepack: bool = True, exact: bool = True) -> None:

@@ -50,7 +50,10 @@ class Loaded(NamedTuple):
     entry: str | None
     """The model in the packed cache, if that was loaded."""
     stamps: Mapping[Path, Stamp]
-    """Otherwise, of the files that were."""
+    """Of the model's own files."""
+
+    def files_are_unchanged(self) -> bool:
+        return all(file.exists() and stamp(file) == before for file, before in self.stamps.items())
 
 
 Opener = Callable[[str | bytes, Any, bool], None]
@@ -95,7 +98,7 @@ class Loader:
 
     def _loaded(self, layout: Layout, cache: str, reason: str | None) -> Loaded:
         source = self._source
-        origin = self._entry, {} if self._entry else _stamps(source, self._summary)
+        origin = self._entry, _stamps(source, self._summary)
         source.forget()
         seen = Observation(memory.private_bytes() - self._private_before, self._new_mappings)
         return Loaded(

@@ -166,6 +166,7 @@ class _Rewriter:
             if not isinstance(value, str):
                 self._graph.initializer.append(schema.make_tensor(name, np.asarray(value)))
         self._nodes.append(node := schema.make_node(op_type, names, [output], **integers))
+        node.name = output  # an error then shows that it is ours
         if like is not None:
             node.domain = like.domain
             node.attribute.extend(like.attribute)

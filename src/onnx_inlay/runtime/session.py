@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import onnxruntime as ort
 
 from onnx_inlay.artifact.manifest import Manifest, VariantFile
-from onnx_inlay.errors import InlayError
+from onnx_inlay.errors import InlayError, ModelError
 from onnx_inlay.forking import no_forking
 from onnx_inlay.formats.source import Source, StrPath
 from onnx_inlay.ort.sessions import CONTEXT_PATH, WEIGHTS_FOLDER, StockSession
@@ -17,7 +17,6 @@ from onnx_inlay.runtime.inherited import ForkAwareSession
 from onnx_inlay.runtime.loading import Loaded, Loader, Request
 from onnx_inlay.runtime.routes import POINTWISE
 from onnx_inlay.runtime.settings import Settings, entry
-from onnx_inlay.storage.stamps import stamp
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -114,7 +113,12 @@ class InferenceSession(ForkAwareSession):
     @cached_property
     def _as_written(self) -> "InferenceSession":
         """For the runs that give a product no rows, as a convolution refuses an empty tensor."""
-        source = self._source
+        source, loaded = self._source, self._loaded
+        if loaded is None or not loaded.files_are_unchanged():
+            raise ModelError(
+                f"with exact=False this feed needs {source.name} again, which has changed. "
+                "Create a new session."
+            )
         in_place: dict[str, Any] = {"cache": False, "prepack": False, "base_dir": source.folder}
         model = source.given if source.path else source.data
         return InferenceSession(model, self.get_session_options(), **self._keywords | in_place)
@@ -139,16 +143,18 @@ class InferenceSession(ForkAwareSession):
         index = variant_for(feed, [listed for listed, _ in self._variants])
         return self._variants[index][1] or self
 
-    def _open_variants(self, manifest: str, providers: Any, provider_options: Any) -> None:
+    def _open_variants(self, record: str, providers: Any, provider_options: Any) -> None:
         """All at once, so that they are from one compile whatever happens to the folder later."""
-        listed = Manifest.loads(manifest, self._source.name).variants
-        if listed and self._source.folder is not None:
+        manifest, folder = Manifest.loads(record, self._source.name), self._source.folder
+        if manifest.variants and folder is not None:
             given = self._sess_options_initial, providers, provider_options
             others = [
-                InferenceSession(self._source.folder / v.file, *given, **self._keywords)
-                for v in listed[1:]
+                InferenceSession(folder / variant.file, *given, **self._keywords)
+                for variant in manifest.variants[1:]
             ]
-            self._variants = list(zip(listed, [None, *others], strict=True))
+            for other in others:
+                manifest.check_variant(other._source).forget()
+            self._variants = list(zip(manifest.variants, [None, *others], strict=True))
 
     def memory_report(self) -> "MemoryReport":
         """How many bytes of weights are mapped, borrowed and copied, and why any were copied."""
@@ -227,7 +233,7 @@ class InferenceSession(ForkAwareSession):
             return
         if loaded.entry:
             self._open_native(loaded.entry, inherited.session_options, False)
-        elif all(stamp(file) == before for file, before in loaded.stamps.items()):
+        elif loaded.files_are_unchanged():
             self._create_inference_session(*self._asked_providers, self._disabled_optimizers)
 
 

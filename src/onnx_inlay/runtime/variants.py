@@ -9,7 +9,7 @@ from onnx_inlay.errors import InputError
 
 def variant_for(feed: Mapping[str, Any], variants: Sequence[VariantFile]) -> int:
     shapes = {name: _shape(value) for name, value in feed.items()}
-    for index, variant in enumerate(variants):
+    for index, variant in sorted(enumerate(variants), key=lambda pair: _free_sizes(pair[1])):
         if all(
             _fits(shapes[name], shape) for name, shape in variant.shapes.items() if name in shapes
         ):
@@ -25,6 +25,10 @@ def variant_for(feed: Mapping[str, Any], variants: Sequence[VariantFile]) -> int
         f"no variant takes {_show(shapes, shown)}. There are: {sizes}. "
         "Pad the feed to one of those, or compile this size too."
     )
+
+
+def _free_sizes(variant: VariantFile) -> int:
+    return sum(size is None for shape in variant.shapes.values() for size in shape)
 
 
 def _shape(value: Any) -> list[int]:

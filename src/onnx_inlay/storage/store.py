@@ -55,11 +55,14 @@ class Store:
         for name in () if self.read_only else ("entries", "locks", "notes", "scratch"):
             (self.root / name).mkdir(mode=0o700, exist_ok=True)
 
-    def share(self) -> None:
-        """Let every user read it."""
-        for path in (self.root, *self.root.rglob("*")):
-            path.chmod(0o755 if path.is_dir() else 0o644)
+    def share(self, entry: Path) -> None:
+        """Let every user read this entry, and each note whose name they can work out."""
         self.root.parent.chmod(self.root.parent.stat().st_mode | 0o011)
+        (self.root / "notes").chmod(0o711)
+        for folder in (self.root, entry.parent, entry):
+            folder.chmod(0o755)
+        for file in (*entry.iterdir(), *self.root.glob("notes/*")):
+            file.chmod(0o644)
 
     def recall(self, name: str) -> Any:
         """A small value left by `remember`, or None."""
@@ -119,8 +122,9 @@ class Store:
         """Turn a folder in `scratch` into an entry. Call it while holding `lock(name)`."""
         files = list(folder.iterdir())
         size = sum(file.stat().st_size for file in files)
-        for path in (folder, *files):
-            trust.keep_others_from_writing(path)
+        folder.chmod(0o700)  # until it is shared
+        for file in files:
+            trust.keep_others_from_writing(file)
         sums = {file.name: self.fingerprint(file) for file in files}
         trust.write_sealed(
             folder / _MANIFEST, {"label": label, "size": size, "files": sums, "data": data}
