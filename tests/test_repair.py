@@ -221,3 +221,11 @@ def test_rounding_to_integers_is_no_false_alarm(tmp_path):
         net.Mul(net.Sigmoid(net.dense(net.input())), 1000.0), to=onnx.TensorProto.INT32
     )
     assert not cpu_ops(compiled_as_written(net.save(tmp_path, pixels), net.feed, strict=True))
+
+
+def test_an_exp_that_larger_activations_would_break_is_rewritten(tmp_path):
+    net = Net()
+    x = net.input(value=np.linspace(-30, 0, 64, dtype="f")[None])
+    model = net.save(tmp_path, net.dense(net.Exp(x)))
+    plan = compiled(model, {"x": 20 * net.feed["x"]}, inputs=net.feed)
+    assert (len(plan.partitions), plan.rewrites[0].rule) == (1, "exp_with_a_floor")

@@ -1,6 +1,7 @@
 """A target that needs no plugin: it "compiles" to ONNX Runtime's CPU kernels, rounded to fp16."""
 
 import contextlib
+import threading
 from types import MappingProxyType
 from unittest import mock
 
@@ -171,12 +172,15 @@ def swapping(op_type, wrong_op_type):
 class InProcess:
     """Stands in for the child processes, whose start takes longer than these tests do."""
 
+    _one_at_a_time = threading.RLock()  # the plugin's log and the working folder are the process's
+
     def __init__(self, timeout=None):
         pass
 
     def call(self, function, *arguments):
         try:
-            return function(*arguments)
+            with self._one_at_a_time:
+                return function(*arguments)
         except inlay.InlayError:
             raise
         except Exception as error:

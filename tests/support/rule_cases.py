@@ -143,6 +143,10 @@ def closed_form(net, rng):
     return getattr(net, op_type)(net.input(value=np.float32(domains[op_type])))
 
 
+def exp_with_a_floor(net, rng):
+    return net.Exp(net.input(value=np.float32(net.random.uniform(-rng.choice([5, 500]), 5, 256))))
+
+
 def min_and_max(net, rng):
     x, low, high = net.input(), rng.uniform(-1, 1), rng.uniform(-1, 1)
     if rng.random() < 0.3:

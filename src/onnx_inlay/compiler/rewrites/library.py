@@ -36,6 +36,7 @@ RULES = (
     gelu.gelu_as_tanh,
     gelu.erf_as_tanh,
     elementwise.closed_form,
+    elementwise.exp_with_a_floor,
     elementwise.min_and_max,
     elementwise.two_at_a_time,
     elementwise.plain_power,

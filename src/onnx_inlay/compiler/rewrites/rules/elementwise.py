@@ -13,6 +13,11 @@ from onnx_inlay.compiler.rewrites.views import Node, Tensor
 _NEAR_ZERO = 0.125
 
 
+def small_exp(op: Builder, x: Tensor) -> Tensor:
+    """A kernel's exponent may wrap around below -88. The result is next to nothing long before."""
+    return op.Exp(op.Max(x, -64.0))
+
+
 def _cosh(op: Builder, x: Tensor) -> Tensor:
     root = op.Exp(op.Abs(x) * 0.5)
     return root * 0.5 * root + 0.5 / root / root
@@ -62,7 +67,7 @@ _FORMS: dict[str, Callable[[Builder, Tensor], Tensor]] = {
     "Mish": _mish,
     "Reciprocal": lambda op, x: 1.0 / x,
     "Sinh": lambda op, x: op.Tanh(x) * _cosh(op, x),
-    "Softplus": lambda op, x: op.Relu(x) + op.Log(op.Exp(-op.Abs(x)) + 1.0),
+    "Softplus": lambda op, x: op.Relu(x) + op.Log(small_exp(op, -op.Abs(x)) + 1.0),
     "Softsign": lambda op, x: x / (op.Abs(x) + 1.0),
     "Tan": lambda op, x: op.Sin(x) / op.Cos(x),
 }
@@ -72,6 +77,11 @@ _FORMS: dict[str, Callable[[Builder, Tensor], Tensor]] = {
 def closed_form(node: Node, op: Builder) -> Tensor:
     require(node.x.is_float, "floats")
     return _FORMS[node.op_type](op, node.x)
+
+
+@rule("Exp")
+def exp_with_a_floor(node: Node, op: Builder) -> Tensor:
+    return small_exp(op, node.x)
 
 
 @rule("Clip HardSigmoid")

@@ -7,6 +7,7 @@ import numpy as np
 from onnx_inlay.compiler.rewrites.builder import Builder
 from onnx_inlay.compiler.rewrites.errors import require
 from onnx_inlay.compiler.rewrites.rule import rule
+from onnx_inlay.compiler.rewrites.rules.elementwise import small_exp
 from onnx_inlay.compiler.rewrites.shapes import around, cast, on_rows, reduced_axes, reshape, take
 from onnx_inlay.compiler.rewrites.views import Node, Tensor
 
@@ -18,7 +19,7 @@ def plain_reduction(node: Node, op: Builder) -> Tensor:
 
     def log_sum_exp(rows: Tensor) -> Tensor:
         top = op.ReduceMax(rows, axes=[1], keepdims=1)
-        return op.Log(total(op.Exp(rows - top))) + top
+        return op.Log(total(small_exp(op, rows - top))) + top
 
     def product(rows: Tensor) -> Tensor:
         size = rows.shape[1]
