@@ -77,8 +77,8 @@ def smollm2(path, repository="HuggingFaceTB/SmolLM2-135M-Instruct"):
 
 
 def distilbert(path, repository="distilbert/distilbert-base-uncased-finetuned-sst-2-english"):
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(repository)
-    return _export(path, model, _sentences(repository), "logits")
+    model = transformers.AutoModel.from_pretrained(repository)
+    return _export(path, model, _sentences(repository), "last_hidden_state")
 
 
 def dinov2(path):

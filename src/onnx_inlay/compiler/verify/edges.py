@@ -16,6 +16,7 @@ from onnx_inlay.compiler.ir.pieces import Piece, giving
 from onnx_inlay.compiler.numerics import ties
 from onnx_inlay.compiler.numerics.reference import Reference
 from onnx_inlay.compiler.verify.trials import Inputs, Parts
+from onnx_inlay.feeds.seeded import scalar
 from onnx_inlay.formats import schema
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
@@ -177,7 +178,18 @@ def _larger_activations(reference: Reference, groups: Parts) -> Iterator[Edge]:
 
 
 def _louder(reference: Reference, piece: Piece) -> list[Feed]:
-    feed = reference.feeds_for(piece)[-1]
-    with np.errstate(over="ignore"):
-        louder = {n: np.asarray(x * _LOUDER) for n, x in feed.items() if x.dtype.kind == "f"}
-    return [feed | louder]
+    feed = dict(reference.feeds_for(piece)[-1])
+    for alias, name in piece.inputs.items():
+        if feed[alias].dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                feed[alias] = _bounded(reference.graph, name, feed[alias] * _LOUDER)
+    return [feed]
+
+
+def _bounded(graph: Graph, name: str, values: Any) -> Any:
+    """No input takes the result of a Min or a Max past its constant."""
+    maker = graph.nodes[graph.producer[name]] if name in graph.producer else None
+    if maker and (bound := {"Min": np.minimum, "Max": np.maximum}.get(maker.op_type)):
+        for limit in (scalar(graph.initializers.get(operand)) for operand in maker.input):
+            values = values if limit is None else bound(values, limit)
+    return np.asarray(values)
