@@ -295,3 +295,16 @@ def test_a_comparison_that_an_old_opset_gives_no_shape_stays_on_the_npu(tmp_path
     x = net.dense(net.input())
     model = net.save(tmp_path, net.dense(net.Where(net.GreaterOrEqual(x, 0.0), x, net.Tanh(x))))
     assert not cpu_ops(compiled(model, net.feed, CpuTarget()))
+
+
+def test_a_long_signal_after_a_selection_is_not_compared_as_a_set(tmp_path):
+    """Rounding ruins each sample, and leaves the set of them much as it was."""
+    net = Net()
+    wave = net.Sin(net.MatMul(net.input((1, 64)), net.normal(64, 4000, scale=300)))
+    kept = net.Greater(net.input((4000,), "gate"), 0.0)
+    model = net.save(tmp_path, net.Compress(wave, kept))
+    plan = inlay.compile(model, artifact_of(model), CpuTarget(), inputs=net.feed)
+    assert (plan.verification.status, plan.verification.outputs[0].metric) == (
+        "inconclusive",
+        "snr",
+    )

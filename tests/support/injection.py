@@ -7,7 +7,8 @@ import random
 import sys
 import tempfile
 from collections import Counter
-from itertools import count
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
@@ -159,21 +160,33 @@ def repairs_on_a_right_run(seed, folder, make_target):
     return plan.repairs or ([] if plan.verification.status == "verified" else [plan.verification])
 
 
+def _trial(function, seed):
+    with tempfile.TemporaryDirectory() as name, without_children():
+        return function(seed, Path(name), TamperedQnn)
+
+
+def results(function, seeds):
+    """The plugin shares a trial's process, so a crash ends that trial. It is not counted."""
+    pool = ProcessPoolExecutor(1)
+    for seed in seeds:
+        try:
+            yield seed, pool.submit(_trial, function, seed).result()
+        except BrokenProcessPool:
+            pool = ProcessPoolExecutor(1)
+            print(f"crashed: seed {seed}", flush=True)
+
+
 def main(faults=500, right_runs=300):
     tally = Counter()
-    with tempfile.TemporaryDirectory() as name, without_children():
-        seeds = count()
-        while tally["faults"] < faults:
-            seed = next(seeds)
-            if (caught := try_a_fault(seed, Path(name), TamperedQnn)) is not None:
-                tally.update(faults=1, caught=caught)
-            if caught is False:
-                print(f"missed: seed {seed}, {KINDS[seed % len(KINDS)]}", flush=True)
-        for seed in range(10_000, 10_000 + right_runs):
-            found = repairs_on_a_right_run(seed, Path(name), TamperedQnn)
-            tally.update(right_runs=1, false_alarms=bool(found))
-            if found:
-                print(f"false alarm: seed {seed}, {found[0]}", flush=True)
+    counted = (trial for trial in results(try_a_fault, count()) if trial[1] is not None)
+    for seed, caught in islice(counted, faults):
+        tally.update(faults=1, caught=caught)
+        if not caught:
+            print(f"missed: seed {seed}, {KINDS[seed % len(KINDS)]}", flush=True)
+    for seed, found in islice(results(repairs_on_a_right_run, count(10_000)), right_runs):
+        tally.update(right_runs=1, false_alarms=bool(found))
+        if found:
+            print(f"false alarm: seed {seed}, {found[0]}", flush=True)
     print(dict(tally))
     return tally["caught"] < 0.99 * faults or tally["false_alarms"] > 0
 

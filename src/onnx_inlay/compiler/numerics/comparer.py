@@ -17,6 +17,8 @@ from onnx_inlay.targets.protocol import Arithmetic
 _QUANTISED_OPS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer")
 _LARGEST_EXACT_FLOAT = 2**24
 _FIT_FLOOR = 1 / 16
+_MOST_SCORES = 1000
+"""More lone numbers than this lie so close together that any two sets of them would match."""
 _DECAYING = ops.family("Cos Gelu HardSwish Log Mish QuickGelu Sigmoid Sin Softplus")
 """These can be near zero where their input is not, and a fit's error stays what it is."""
 
@@ -55,7 +57,9 @@ class Comparer:
     def _follow(self, node: int, reads: list[str]) -> None:
         graph = self._graph
         op_type, writes = graph.nodes[node].op_type, graph.writes[node]
-        selections = [self._selection[name] for name in reads if name in self._selection]
+        # A scatter puts the chosen items back in their places.
+        ordering = graph.reads[node][:1] if op_type.startswith("Scatter") else reads
+        selections = [self._selection[n] for n in ordering if n in reads and n in self._selection]
         if op_type in ops.SELECTIONS:
             chosen = writes[1:] if op_type == "TopK" else writes  # its values come out sorted
             self._selection |= dict.fromkeys(chosen, node)
@@ -113,7 +117,10 @@ class Comparer:
         axis = self._selected_axis(name, expected)
         if axis is None or (in_place.agreement == 1 and in_place.element >= 30):
             return in_place
-        return metrics.rows(expected, actual, axis)
+        is_signal = (
+            expected.dtype.kind == "f" and expected.shape[axis] == expected.size > _MOST_SCORES
+        )
+        return in_place if is_signal else metrics.rows(expected, actual, axis)
 
     def _decider(self, name: str) -> int | None:
         part = self._part_of.get(self._graph.producer.get(name, -1), ())

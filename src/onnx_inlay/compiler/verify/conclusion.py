@@ -52,8 +52,11 @@ def conclude(
         _check(graph, value.name, verdicts.get(value.name), demand)
         for value in graph.model.graph.output
     ]
-    # Labels that differ have no score in decibels, and must not read as an exact match.
-    worst = lowest({name: found for name, found in verdicts.items() if found.score.agreement == 1})
+    # Rows, and labels that differ, have no score in decibels and must not read as an exact match.
+    exact = {
+        n: v for n, v in verdicts.items() if v.score.agreement == 1 and v.score.metric != "rows"
+    }
+    worst = lowest(exact)
     return Verification(
         "inconclusive" if doubts else "verified",
         "; ".join(doubts or _caveats(end, actual, verdicts)) or None,
