@@ -15,6 +15,7 @@ from benchmarks import models
 from benchmarks.figures import at_most, run_parts, show
 from onnx_inlay import solver
 from onnx_inlay.report.phrases import boundary_bytes
+from tests.support.nets import Net
 
 MIB = 2**20
 STOCK_COMPILE = """
@@ -27,6 +28,7 @@ options.add_session_config_entry("ep.context_enable", "1")
 options.add_session_config_entry("ep.context_file_path", sys.argv[2])
 devices = [device for device in ort.get_ep_devices() if device.ep_name == "QNNExecutionProvider"]
 settings = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "69"}
+settings["htp_graph_finalization_optimization_mode"] = sys.argv[3]
 options.add_provider_for_devices(devices, settings)
 ort.InferenceSession(sys.argv[1], options)
 """
@@ -57,13 +59,41 @@ def speed(folder):
     flags = "--no-verify", "--dim", "batch_size=1", "--dim", "sequence_length=32"
     for attempt in range(7):
         (here := folder / str(attempt)).mkdir()
-        stock = seconds("-c", STOCK_COMPILE, model, here / "stock.onnx", cache=here)
+        quick, stock = (
+            seconds("-c", STOCK_COMPILE, model, here / f"{mode}.onnx", mode, cache=here)
+            for mode in (0, 3)
+        )
         first, second = (seconds(*compiling(model, here, *flags), cache=here) for _ in range(2))
-        rows.append((stock, first / stock, second / first))
-    stock, first, second = map(statistics.median, zip(*rows, strict=True))
+        rows.append((stock, stock / quick, first / stock, second / first))
+    stock, mode, first, second = map(statistics.median, zip(*rows, strict=True))
     show("MiniLM: the stock plugin's compile, seconds", stock)
+    show("MiniLM: that, in finalisation mode 3, against mode 0", mode)
     at_most("MiniLM: inlay compile --no-verify", first, 1.5)
     at_most("MiniLM: a second compile, against the first", second, 0.3)
+
+
+def chains(folder):
+    """In CPU time. The stock plugin has its own defaults."""
+    explaining = []
+    for nodes in (2_000, 20_000):
+        net = Net()
+        x = net.input()
+        for _ in range(nodes // 2):
+            x = net.Tanh(net.Add(x, net.normal(64)))
+        model = net.save(folder, x)
+        explaining.append(
+            cpu_seconds("-m", "onnx_inlay", "explain", model, "--soc", 69, cache=folder)
+        )
+    at_most("explain: 20,000 nodes against 2,000", explaining[1] / explaining[0], 15)
+    theirs = cpu_seconds("-c", STOCK_COMPILE, model, folder / "stock.onnx", 0, cache=folder)
+    ours = cpu_seconds(*compiling(model, folder), cache=folder / "empty")
+    at_most("20,000 nodes: a verified compile against stock's", ours / theirs, 2)
+
+
+def cpu_seconds(*arguments, cache):
+    before = sum(os.times()[2:4])
+    seconds(*arguments, cache=cache)
+    return sum(os.times()[2:4]) - before
 
 
 def peaks(process, log):
@@ -114,4 +144,4 @@ def boundaries(folder):
 
 
 if __name__ == "__main__":
-    run_parts(speed, memory, boundaries)
+    run_parts(speed, chains, memory, boundaries)
