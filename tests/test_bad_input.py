@@ -101,7 +101,7 @@ def test_a_pickled_feed_is_refused_unread(tmp_path):
     model, _ = dense_model(tmp_path)
     np.savez(feed := tmp_path / "feed.npz", x=np.array([{}], object))
     assert (
-        "not an .npz file of plain arrays"
+        "not an .npz or .npy file of plain arrays"
         in command("run", model, "--inputs", feed, status=1).stderr
     )
 

@@ -288,6 +288,7 @@ def test_an_overflow_is_cured_in_every_copy_though_only_one_ran_alone(tmp_path, 
         x = net.Div(x, net.Sqrt(mean))
     plan = compiled(net.save(tmp_path, x), net.feed, CpuTarget(), rewrite=False)
     assert (plan.verification.status, len(plan.blockers)) == ("verified", 1)
+    assert "overflow fp16" in plan.repairs[0].fault
 
 
 def test_a_comparison_that_an_old_opset_gives_no_shape_stays_on_the_npu(tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-CORPUS = Path(os.environ.get("INLAY_TEST_MODELS", Path(__file__).parents[3] / "shared/models"))
+CORPUS = os.environ.get("INLAY_TEST_MODELS")
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
 
@@ -27,7 +27,7 @@ def download(repository, name):
 
 def corpus(*patterns):
     """Parameters for the files of an optional collection of third-party models."""
-    paths = sorted(path for pattern in patterns for path in CORPUS.glob(pattern))
+    paths = sorted(path for pattern in patterns if CORPUS for path in Path(CORPUS).glob(pattern))
     absent = pytest.mark.skip(reason="no model collection: set INLAY_TEST_MODELS to its folder")
     found = [pytest.param(path, id=f"{path.parent.name}/{path.name}") for path in paths]
     return found or [pytest.param(None, marks=absent)]

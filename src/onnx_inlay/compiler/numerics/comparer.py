@@ -15,6 +15,7 @@ from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.targets.protocol import Arithmetic
 
 _QUANTISED_OPS = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer")
+_QUANTISING = (QUANTISE, "DynamicQuantizeLinear")
 _LARGEST_EXACT_FLOAT = 2**24
 _FIT_FLOOR = 1 / 16
 _MOST_SCORES = 1000
@@ -49,6 +50,7 @@ class Comparer:
         self._after_decision: set[str] = set()
         self._after_contraction: set[str] = set()
         self._approximated: set[str] = set()
+        self._after_steps: set[str] = set()
         for node, part in sorted(self._part_of.items()):
             self._follow(
                 node, [name for name in graph.reads[node] if graph.producer.get(name) in part]
@@ -72,6 +74,7 @@ class Comparer:
             (self._after_decision, ties.decides(graph, node)),
             (self._after_contraction, contracts(graph, node)),
             (self._approximated, op_type in ops.APPROXIMATED),
+            (self._after_steps, op_type in _QUANTISING and not graph.is_constant(writes[0])),
         ):
             if starts or not marked.isdisjoint(reads):
                 marked.update(writes)
@@ -84,6 +87,9 @@ class Comparer:
 
     def is_approximated(self, name: str) -> bool:
         return name in self._approximated
+
+    def is_quantised_product(self, name: str) -> bool:
+        return name in self._after_steps and name in self._after_contraction
 
     def can_jump(self, name: str) -> bool:
         return name in self._after_decision

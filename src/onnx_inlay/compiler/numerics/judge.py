@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -53,6 +53,8 @@ class Standard:
 
 
 FEW_NODES = Standard(Marks(32, 18, 14), Marks(32, 10, 3), margin=10)
+_FOR_QUANTISED_PRODUCTS = Marks(32, 5, -math.inf)
+"""Beside an outlier, a right kernel is far off in a few elements. A wrong channel is under 5."""
 MANY_NODES = Standard(Marks(35, 25, 20, 0.9), Marks(20, 10, -math.inf, 0.8), margin=12)
 
 
@@ -119,6 +121,8 @@ def _second_look(
         simulated += (comparer.score(name, within, _mended(run[name], npu[name])) for run in noisy)
     if standard is FEW_NODES and comparer.is_approximated(name):
         coarseness = max(coarseness, _COARSENESS_OF_FITS)
+    if standard is FEW_NODES and comparer.is_quantised_product(name):
+        standard = replace(standard, enough=_FOR_QUANTISED_PRODUCTS)
     found, unexplained, bound = map(metrics.worst, (plain, saturated, simulated))
     if standard.acceptable.met_by(found) and _explains(bound, unexplained, standard, coarseness):
         return Verdict("right", found, bound)

@@ -69,7 +69,7 @@ def described_chip(description: str) -> Chip | None:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"QUALCOMM|SNAPDRAGON|[\s_-]", "", name.upper()).replace("+", "PLUS")
+    return re.sub(r"QUALCOMM|SNAPDRAGON|[\s_]|(?<!^)-", "", name.upper()).replace("+", "PLUS")
 
 
 _BY_NAME = {_plain(name): chip for chip in CHIPS for name in (chip.name, *chip.sold_as)}

@@ -18,10 +18,12 @@ def mod_by_division(node: Node, op: Builder) -> Tensor:
             op.Sign(ratio) * op.Floor(op.Abs(ratio)) if node.get("fmod") else op.Floor(ratio)
         )
     a, b = cast(op, a, np.int32), cast(op, b, np.int32)
-    rest = a - a / b * b
+    # Only sizes are divided, as a target may round a negative quotient either way.
+    sign_a, sign_b = (cast(op, op.Greater(x, 0), np.int32) * 2 - 1 for x in (a, b))
+    size_a, size_b = a * sign_a, b * sign_b
+    rest = (size_a - size_a / size_b * size_b) * sign_a
     if not node.get("fmod"):  # the result then has the divisor's sign
-        sign = cast(op, op.Greater(b, 0), np.int32) * 2 - 1
-        rest = rest + b * cast(op, op.Less(rest * sign, 0), np.int32)
+        rest = rest + b * cast(op, op.Less(rest * sign_b, 0), np.int32)
     return cast(op, rest, node.y.dtype)
 
 

@@ -31,6 +31,8 @@ def other_type(node: Node, op: Builder) -> Replacement:
     require(node.op_type not in ("Cast", "QuantizeLinear", "DequantizeLinear"), "another op")
     data = node.inputs[1] if node.op_type == "Where" else node.x
     require(data.dtype.name in _STAND_INS, "data of an unusual type")
+    narrows = data.dtype.itemsize == 8 and not data.is_float
+    require(op.context.refused or not narrows, "a refusal, as fewer bits cure no wrong value")
     require(data.dtype.itemsize >= 4 or node.op_type in _CANNOT_WRAP, "an op that cannot wrap")
     return _in_type(node, op, data, _STAND_INS[data.dtype.name])
 
