@@ -244,7 +244,9 @@ class Prober:
 
     def _with_neighbours(self, group: Sequence[int]) -> list[int]:
         graph, here = self._graph, self._partition_of[group[0]]
-        near = (n for node in group for n in (*graph.predecessors(node), *graph.successors(node)))
+        makers = [maker for node in group for maker in graph.predecessors(node)]
+        # A node that several fusions share is taken only with all of them.
+        near = makers + [reader for node in (*makers, *group) for reader in graph.successors(node)]
         inside = (node for node in near if self._partition_of.get(node) == here)
         return sorted({*group, *chain(*(self._group_of[node] for node in inside))})
 
