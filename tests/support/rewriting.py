@@ -42,6 +42,7 @@ def rewritten(rule, net, outputs, anchor):
         n: value for n, value in values_in(graph, net.feed).items() if value.dtype.kind == "f"
     }
     ranges = {name: range_of([value]) for name, value in floats.items()}
-    op = Builder(graph, "new", Context(inlay.Qnn("SM8750").with_attention(), graph.live, ranges))
+    target = inlay.Qnn("SM8750").with_attention()
+    op = Builder(graph, "new", Context(target, graph.live, ranges, rule.name == "other_type"))
     node = Node(op, graph.producer[anchor])
     return edited(graph, [splice(node, redefinitions(node, rule.propose(node, op)), op)])
