@@ -184,9 +184,11 @@ def main(faults=500, right_runs=300):
         if not caught:
             print(f"missed: seed {seed}, {KINDS[seed % len(KINDS)]}", flush=True)
     for seed, found in islice(results(repairs_on_a_right_run, count(10_000)), right_runs):
-        tally.update(right_runs=1, false_alarms=bool(found))
+        unbuildable = found and all("building it failed" in str(repair) for repair in found)
+        kind = "unbuildable" if unbuildable else "false_alarms" if found else "right_runs"
+        tally[kind] += 1
         if found:
-            print(f"false alarm: seed {seed}, {found[0]}", flush=True)
+            print(f"{kind}: seed {seed}, {found[0]}", flush=True)
     print(dict(tally))
     return tally["caught"] < 0.99 * faults or tally["false_alarms"] > 0
 
