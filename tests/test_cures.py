@@ -132,12 +132,20 @@ def test_an_output_is_random_only_if_two_runs_differ(tmp_path, noise, status):
     assert compile_only(net, tmp_path, [y], inputs=net.feed).verification.status == status
 
 
-def test_a_top_k_that_rounding_reorders_needs_no_repair(tmp_path):
-    net = Net()
+def best_rows(net):
     table = net.dense(net.input((4000, 64)))
     _, best = net.TopK(net.ReduceMax(table, np.array([1]), keepdims=0), np.array([200]), outputs=2)
-    plan = compile_only(net, tmp_path, [best, net.Gather(table, best)], strict=True)
+    return [best, net.Gather(table, best)]
+
+
+def test_a_top_k_that_rounding_reorders_needs_no_repair(tmp_path):
+    plan = compile_only(net := Net(), tmp_path, best_rows(net), strict=True)
     assert [check.metric for check in plan.verification.outputs] == ["labels", "rows"]
+
+
+def test_a_demand_binds_rows_that_rounding_reorders(tmp_path):
+    with pytest.raises(inlay.VerificationError, match=r"The best was [67]\d\.\d dB"):
+        compile_only(net := Net(), tmp_path, best_rows(net), min_snr=90)
 
 
 def test_a_demand_out_of_reach_fails_with_the_best_that_was_reached(tmp_path):

@@ -78,6 +78,11 @@ def test_rows_are_compared_as_sets():
     assert metrics.rows(kept, kept + 1, axis=0).agreement == 0
 
 
+def test_the_rows_that_both_sides_have_get_a_score_in_decibels():
+    kept = np.arange(60.0).reshape(20, 3)
+    assert metrics.rows(kept, 1.01 * kept[::-1], axis=0).overall == pytest.approx(40)
+
+
 def simulated(net, output, noise):
     graph = graph_of(net, output)
     noisy = NoiseModel(graph, FP16).applied(graph.model, graph.live, {}, noise)

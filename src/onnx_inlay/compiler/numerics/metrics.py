@@ -91,7 +91,10 @@ def labels(right: Any) -> Score:
 
 
 def rows(expected: Any, actual: Any, axis: int) -> Score:
-    """Compare the items along an axis as sets. Rounding may reorder them, and add or drop a few."""
+    """Compare the items along an axis as sets. Rounding may reorder them, and add or drop a few.
+
+    The decibels are those of the items that both sides have.
+    """
     if expected.ndim != actual.ndim or expected.shape[axis + 1 :] != actual.shape[axis + 1 :]:
         return MISMATCH
     if not (expected.size and actual.size):
@@ -99,9 +102,11 @@ def rows(expected: Any, actual: Any, axis: int) -> Score:
     width = math.prod(expected.shape[axis + 1 :])
     ours, theirs = (array.reshape(-1, width).astype(np.float64) for array in (expected, actual))
     tolerance = _ROW_TOLERANCE * rms(ours, axis=0) if expected.dtype.kind == "f" else 0
-    found = min(_found(ours, theirs, tolerance), _found(theirs, ours, tolerance))
+    kept, misses = _matches(ours, theirs, tolerance)
+    wanted, _ = _matches(theirs, ours, tolerance)
     counts = sorted((len(ours), len(theirs)))
-    return Score("rows", agreement=min(found, counts[0] / counts[1]))
+    overall = _decibels(float(rms(misses) / (rms(ours) or 1)) ** 2)
+    return Score("rows", overall, agreement=min(kept, wanted, counts[0] / counts[1]))
 
 
 def rms(array: Any, axis: int | None = None) -> Any:
@@ -109,9 +114,15 @@ def rms(array: Any, axis: int | None = None) -> Any:
     return np.sqrt(np.square(finite).mean(axis)) if finite.size else 0.0
 
 
-def _found(wanted: Any, among: Any, tolerance: Any) -> float:
-    sample = wanted[:: 1 + len(wanted) // _MOST_ROWS]
-    return float(np.mean([(abs(among - row) <= tolerance).all(axis=1).any() for row in sample]))
+def _matches(wanted: Any, among: Any, tolerance: Any) -> tuple[float, Any]:
+    """The share of the wanted rows that have a match, and how far off each one's nearest is."""
+    sample, misses = wanted[:: 1 + len(wanted) // _MOST_ROWS], []
+    for row in sample:
+        distances = abs(among - row)
+        near = distances[(distances <= tolerance).all(axis=1)]
+        if len(near):
+            misses.append(near[near.sum(axis=1).argmin()])
+    return len(misses) / len(sample), np.array(misses)
 
 
 def _local_scale(size: Any, floor: float) -> Any:

@@ -52,7 +52,7 @@ def conclude(
         _check(graph, value.name, verdicts.get(value.name), demand)
         for value in graph.model.graph.output
     ]
-    # Rows, and labels that differ, have no score in decibels and must not read as an exact match.
+    # The decibels of rows, and of labels that differ, leave out what does not match.
     exact = {
         n: v for n, v in verdicts.items() if v.score.agreement == 1 and v.score.metric != "rows"
     }
