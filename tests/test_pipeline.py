@@ -130,6 +130,22 @@ def test_a_wrong_config_names_the_key(tmp_path, text, message):
     assert message in command("explain", "m.onnx", "--config", config, status=1).stderr
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("explain", "--config", "--html"),
+        ("explain", "--profile", "--annotate"),
+        ("compile", "--config", "-o"),
+    ],
+)
+def test_no_output_replaces_a_file_that_a_flag_reads(tmp_path, flags):
+    name, reading, writing = flags
+    (file := tmp_path / "settings").write_text("soc = '69'")
+    result = command(name, dense_model(tmp_path)[0], reading, file, writing, file, status=1)
+    assert "is also an input" in result.stderr
+    assert file.read_text() == "soc = '69'"
+
+
 def test_a_flag_given_twice_warns():
     flags = "--soc", "57", "--soc", "69", "--dim", "n=1", "--dim", "n=2"
     said = command("explain", "absent.onnx", *flags, status=1).stderr

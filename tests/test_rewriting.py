@@ -192,7 +192,12 @@ def test_the_advice_for_an_if_folds_it_away_and_its_nodes_are_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("const", "message"),
-    [({"flog": 1}, "not an input"), ({"flag": 2}, "does not fit"), ({"flag": 0}, "not the value")],
+    [
+        ({"flog": 1}, "not an input"),
+        ({"flag": 2}, "does not fit"),
+        ({"flag": 0}, "not the value"),
+        ({"x": 1e40}, "finite"),
+    ],
 )
 def test_a_constant_that_does_not_fit_is_refused(tmp_path, const, message):
     model, feed = branching_model(tmp_path)

@@ -5,6 +5,7 @@ import click
 
 import onnx_inlay as inlay
 from onnx_inlay.cli import options
+from onnx_inlay.cli.config import config_files
 from onnx_inlay.cli.output import progress, show, show_json
 from onnx_inlay.isolation import start_ahead
 
@@ -46,8 +47,10 @@ def compile(model: Path, output: Path, soc: str | None, as_json: bool, **keyword
     start_ahead("onnx_inlay.targets.qnn")
     start_ahead("onnx_inlay.compiler.prepare.passes")
     start_ahead("onnx_inlay.targets.qnn")
+    from onnx_inlay.artifact.publishing import refuse_overwriting
     from onnx_inlay.report.text import overview
 
+    refuse_overwriting(output, config_files())
     with progress() as report:
         target = inlay.Qnn(options.chip_or_own(soc), keywords.pop("options"))
         plan = inlay.compile(model, output, target, progress=report, **keywords)

@@ -40,6 +40,12 @@ def read_config(context: click.Context, _option: object, path: Path | None) -> N
         except click.BadParameter as error:
             raise InputError(f"in {path}, {key} is wrong: {error.message}") from None
     context.default_map = defaults
+    context.meta[__name__] = [path]
+
+
+def config_files() -> list[Path]:
+    """The one that the running command read, if any."""
+    return list(click.get_current_context().meta.get(__name__, []))
 
 
 def _flags_by_keyword(context: click.Context) -> dict[str, click.Option]:

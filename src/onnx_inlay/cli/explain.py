@@ -7,6 +7,7 @@ from click.core import ParameterSource
 
 import onnx_inlay as inlay
 from onnx_inlay.cli import options
+from onnx_inlay.cli.config import config_files
 from onnx_inlay.cli.output import progress, say, show_json
 
 
@@ -49,8 +50,10 @@ def explain(
         model / "model.onnx" if (model / "genai_config.json").is_file() else model
     )
     stored = stored_plan(source)
+    read = [*files_of(source), *paths_in(planning["inputs"]), *config_files()]
+    read += [profile] if profile else []
     for output in filter(None, [html, annotate]):
-        refuse_overwriting(output, [*files_of(source), *paths_in(planning["inputs"])])
+        refuse_overwriting(output, read)
     if stored:
         source_of = click.get_current_context().get_parameter_source
         if any(source_of(flag) is ParameterSource.COMMANDLINE for flag in ("soc", *planning)):

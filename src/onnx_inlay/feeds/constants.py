@@ -55,6 +55,10 @@ def _as_array(value: Any, wanted: Input) -> Any:
         array = given.astype(dtype)
     if array.dtype.kind != "f" and not np.array_equal(array, given):
         raise misfit
+    if not np.isfinite(array).all():  # a plan holds it, and JSON has no such numbers
+        raise InputError(
+            f"--const gives {value!r} to {wanted}. Give a number that is finite there."
+        )
     if not array.ndim and wanted.shape:
         array = np.full([size if isinstance(size, int) else 1 for size in wanted.shape], array)
     if not fits(array.shape, wanted.shape):
