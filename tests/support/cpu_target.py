@@ -36,6 +36,9 @@ class CpuTarget:
     def objection(self, refusal):
         return "op"
 
+    def unknown_options(self):
+        return []
+
     def own_chip(self):
         return None
 

@@ -174,6 +174,10 @@ class Stages:
         warnings = [pardon.warning for pardon in recipe.pardons]
         warnings += self._rewriter.range_warnings(chosen)
         warnings += reasons.frozen_caches(chosen.prepared.graph)
+        warnings += (
+            f"the plugin does not seem to know the option {name!r}. Check its spelling."
+            for name in self._npu.target.unknown_options()
+        )
         left_off = self._rewriter.rules_left_off(recipe, chosen)
         plan = build_plan(self._job, self._npu.target, recipe, chosen, warnings, left_off, outcome)
         self._checks.require_share(plan)

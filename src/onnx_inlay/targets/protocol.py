@@ -109,6 +109,9 @@ class Target(Protocol):
     def options(self) -> Mapping[str, str]:
         """The provider options that it builds with."""
 
+    def unknown_options(self) -> list[str]:
+        """Those of `options` that the software would pass over in silence."""
+
     @property
     def cache_key(self) -> str:
         """All else that decides what the methods below return."""

@@ -1,6 +1,7 @@
 """Find and register the plugin."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,11 @@ def device_names() -> list[str]:
         f"{found.device.type.name} ({found.device.vendor or found.ep_vendor})"
         for found in devices()
     ]
+
+
+def may_read(option: str) -> bool:
+    """The plugin cannot list its options, but its library holds each key as a C string."""
+    return os.fsencode(option) + b"\0" in Path(package().get_library_path()).read_bytes()
 
 
 def add_provider(options: Any, settings: Mapping[str, str]) -> None:

@@ -64,6 +64,10 @@ class Qnn:
     def cache_key(self) -> str:
         return json.dumps([plugin.package().__version__, self.options, self.takes_attention])
 
+    def unknown_options(self) -> list[str]:
+        given = (name for name in self.options if name not in provider_options.DEFAULTS)
+        return [name for name in given if not plugin.may_read(name)]
+
     def with_attention(self) -> Self:
         other = copy.copy(self)
         other.takes_attention = True
