@@ -315,6 +315,32 @@ def group_query_attention(net, rng):
     return outputs[0], outputs
 
 
+def unrolled_steps(net, rng):
+    kind, gates, functions = rng.choice([("RNN", 1, 1), ("GRU", 3, 2), ("LSTM", 4, 3)])
+    direction = rng.choice(["forward", "reverse", "bidirectional"])
+    (steps, batch, size, width), ways = sizes(rng, 4), 1 + (direction == "bidirectional")
+    optional = [
+        lambda: net.normal(ways, 2 * gates * width),
+        lambda: integers(net, batch, 0, steps + 1, dtype=np.int32),
+        lambda: net.input((ways, batch, width), "hidden"),
+        lambda: net.input((ways, batch, width), "cell"),
+        lambda: net.normal(ways, 3 * width),
+    ][: 5 if kind == "LSTM" else 3]
+    names = ["Relu", "Sigmoid", "Tanh", "HardSigmoid"][: 3 if kind == "RNN" else 4]
+    settings = {"clip": rng.uniform(0.5, 2), "activations": rng.choices(names, k=functions * ways)}
+    settings |= {"GRU": {"linear_before_reset": 1}, "LSTM": {"input_forget": 1}}.get(kind, {})
+    outputs = getattr(net, kind)(
+        net.input((steps, batch, size)),
+        *(net.normal(ways, gates * width, columns, scale=0.5) for columns in (size, width)),
+        *(make() if rng.random() < 0.5 else "" for make in optional),
+        **{name: value for name, value in settings.items() if rng.random() < 0.5},
+        direction=direction,
+        hidden_size=width,
+        outputs=rng.randint(2, 2 + (kind == "LSTM")),
+    )
+    return outputs[0], outputs
+
+
 def einsum_as_matmul(net, rng):
     size = dict(zip("abcdef", sizes(rng, 6, 1, 3), strict=True))
     terms = ["".join(rng.choices("abcdef", k=rng.randint(1, 4))) for _ in range(rng.randint(1, 3))]
