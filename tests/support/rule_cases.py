@@ -484,7 +484,9 @@ def other_type(net, rng):
 
 
 def definition(net, rng):
-    net.opset, x = 23, net.input(sizes(rng, 4, 2))
+    net.opset, x = rng.choice([10, 17, 23, 23, 23]), net.input(sizes(rng, 4, 2))
+    if net.opset < 18:  # before these had bodies
+        return rng.choice([net.Shrink, net.ThresholdedRelu, net.Selu, net.Softsign])(x)
     return rng.choice(
         [
             lambda: net.Celu(x, alpha=rng.uniform(0.5, 2)),

@@ -35,7 +35,9 @@ def _body(node: Node, op: Builder) -> FunctionProto:
     except defs.SchemaError:
         raise UnfitError("ONNX does not know the op") from None
     op_schema: Any = known
-    fixed = [v for v in op_schema.function_opset_versions if v <= op.opsets[""]]
+    versions = op_schema.function_opset_versions
+    # Some ops are older than their first body, which describes them all the same.
+    fixed = [v for v in versions if v <= op.opsets[""]] or versions[:1]
     tailored = [
         v for v in op_schema.context_dependent_function_opset_versions if v <= op.opsets[""]
     ]
@@ -74,6 +76,8 @@ def _results(node: NodeProto, inputs: list[Any], values: _Values, op: Builder) -
         return [op.constant(inputs[0].shape[start:end], np.int64)]
     if node.op_type == "Size":
         return [op.constant(inputs[0].size, np.int64)]
+    if node.op_type == "Constant" and "value_float" in settings:  # which old opsets lack
+        return [op.constant(settings["value_float"].f, np.float32)]
     if node.op_type == "Identity":
         return inputs
     if node.op_type == "CastLike":
