@@ -30,7 +30,7 @@ DECLINED = Reason(
 )
 CONSTANT = Reason("it computes a constant", "Nothing to change.", blocks=False)
 AT_THE_CUT = Reason(
-    "it converts for a CPU neighbour, so that the smaller quantised tensor crosses",
+    "it converts at the NPU's edge, so that the smaller quantised tensor crosses",
     "Nothing to change.",
     blocks=False,
 )

@@ -53,8 +53,8 @@ class Fault(NamedTuple):
 class TrialError(Exception):
     """A piece gave no values to judge."""
 
-    def __init__(self, kind: Step, cause: object) -> None:
-        self.symptom = Symptom(kind, f"{kind} it failed: {plain_message(cause)}")
+    def __init__(self, kind: Step, cause: object, edge: str | None = None) -> None:
+        self.symptom = Symptom(kind, _at(edge, f"{kind} it failed: {plain_message(cause)}"))
 
 
 class Trials:
@@ -76,12 +76,12 @@ class Trials:
             raise TrialError("building", f"the plugin refuses a {built.added[0]} that it needs")
         return built
 
-    def run(self, piece: Piece, feeds: Sequence[Feed]) -> list[Feed]:
+    def run(self, piece: Piece, feeds: Sequence[Feed], edge: str | None = None) -> list[Feed]:
         model = self.build(piece).model
         try:
             return self._npu.run(model, feeds)
         except ChildError as error:
-            raise TrialError("running", error) from None
+            raise TrialError("running", error, edge) from None
 
     def builds(self, nodes: Sequence[int], exposed: Collection[str]) -> Symptom | None:
         try:
@@ -119,7 +119,7 @@ class Trials:
                 return self._on_cpu(piece, feeds, names, noise)
             return None
 
-        results = expected, actual or self.run(piece, feeds)
+        results = expected, actual or self.run(piece, feeds, inputs.edge)
         found = judge(comparer, piece.outputs, results, simulate, standard, coarseness)
         for name in self._past_the_range(parts, piece, feeds):
             if name in found and found[name].outcome == "wrong":
@@ -177,5 +177,8 @@ def wrong_values(verdict: Verdict, inputs: Inputs) -> Symptom | None:
         return None
     score = verdict.score
     detail = f"gives {score}" if score.overall == BROKEN else f"is wrong: {score} against the CPU"
-    when = f"with {inputs.edge}, " if inputs.edge else ""
-    return Symptom("values", f"{when}the NPU {detail}", score)
+    return Symptom("values", _at(inputs.edge, f"the NPU {detail}"), score)
+
+
+def _at(edge: str | None, detail: str) -> str:
+    return f"with {edge}, {detail}" if edge else detail
