@@ -124,6 +124,7 @@ def memory(folder):
         by_pieces.append(piecewise)
         show(f"{64 * layers} MiB: peak private MiB, building and verifying pieces", piecewise / MIB)
         show(f"{64 * layers} MiB: peak private MiB, running the whole artifact", whole / MIB)
+    at_most("the last step against the model's size", whole / (64 * layers * MIB), 0.75)
     at_most("17 pieces against one: building and verifying", by_pieces[1] / by_pieces[0], 1.5)
 
 

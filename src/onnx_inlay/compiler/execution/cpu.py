@@ -30,8 +30,9 @@ class Cpu:
         *,
         optimise: bool = False,
         prepack: bool = False,
+        in_order: bool = False,
     ) -> list[Feed]:
-        return self.call(run_on_cpu, model, feeds, optimise, prepack)
+        return self.call(run_on_cpu, model, feeds, optimise, prepack, in_order)
 
     def refusal(self, graph: Graph, nodes: Sequence[int]) -> str | None:
         """Why the CPU cannot run these nodes, if it lacks a kernel."""

@@ -76,7 +76,8 @@ class Reference:
         return None
 
     def _run(self, model: ModelProto, names: Collection[str], feeds: Sequence[Feed]) -> list[Feed]:
-        return self._cpu.run(giving(self.graph, model, names), feeds)
+        # Left to itself, ONNX Runtime may round or dequantise every weight before it uses one.
+        return self._cpu.run(giving(self.graph, model, names), feeds, in_order=True)
 
     def _bytes(self, names: Iterable[str]) -> int:
         return len(self.feeds) * sum(self.graph.values[name].size for name in names)
