@@ -58,17 +58,13 @@ def run_feeds(session: Any, feeds: Iterable[Mapping[str, Any]]) -> list[Feed]:
 
 
 def run_on_cpu(
-    skeleton: Skeleton,
-    feeds: Iterable[Feed],
-    optimise: bool = False,
-    prepack: bool = False,
-    in_order: bool = False,
+    skeleton: Skeleton, feeds: Iterable[Feed], optimise: bool = False, prepack: bool = False
 ) -> list[Feed]:
     """With no feeds, this only checks that the CPU has every kernel."""
     options = literal_options(skeleton.folder, prepack=prepack)
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    if in_order:
-        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+    # In its default order, ONNX Runtime may round or dequantise every weight before it uses one.
+    options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     if optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     return run_feeds(open_stock(skeleton.model, options), feeds)

@@ -30,9 +30,8 @@ class Cpu:
         *,
         optimise: bool = False,
         prepack: bool = False,
-        in_order: bool = False,
     ) -> list[Feed]:
-        return self.call(run_on_cpu, model, feeds, optimise, prepack, in_order)
+        return self.call(run_on_cpu, model, feeds, optimise, prepack)
 
     def refusal(self, graph: Graph, nodes: Sequence[int]) -> str | None:
         """Why the CPU cannot run these nodes, if it lacks a kernel."""

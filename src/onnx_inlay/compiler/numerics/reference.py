@@ -76,8 +76,7 @@ class Reference:
         return None
 
     def _run(self, model: ModelProto, names: Collection[str], feeds: Sequence[Feed]) -> list[Feed]:
-        # Left to itself, ONNX Runtime may round or dequantise every weight before it uses one.
-        return self._cpu.run(giving(self.graph, model, names), feeds, in_order=True)
+        return self._cpu.run(giving(self.graph, model, names), feeds)
 
     def _bytes(self, names: Iterable[str]) -> int:
         return len(self.feeds) * sum(self.graph.values[name].size for name in names)
