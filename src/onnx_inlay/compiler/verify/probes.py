@@ -29,6 +29,7 @@ from onnx_inlay.compiler.verify.trials import (
     Symptom,
     TrialError,
     Trials,
+    at_edge,
     worst_verdict,
     wrong_values,
 )
@@ -198,7 +199,7 @@ class Prober:
             ties.decides(graph, n) or graph.nodes[n].op_type in ops.PERIODIC for n in part
         )
         if edge.exact and fragile and isinstance(result, Verdict) and result.outcome == "rounding":
-            found.far_losses.append((part, f"with {edge.inputs.edge}, it gives {result.score}"))
+            found.far_losses.append((part, at_edge(edge.inputs.edge, f"it gives {result.score}")))
             return True
         return False
 

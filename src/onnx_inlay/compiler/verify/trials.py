@@ -54,7 +54,7 @@ class TrialError(Exception):
     """A piece gave no values to judge."""
 
     def __init__(self, kind: Step, cause: object, edge: str | None = None) -> None:
-        self.symptom = Symptom(kind, _at(edge, f"{kind} it failed: {plain_message(cause)}"))
+        self.symptom = Symptom(kind, at_edge(edge, f"{kind} it failed: {plain_message(cause)}"))
 
 
 class Trials:
@@ -177,8 +177,8 @@ def wrong_values(verdict: Verdict, inputs: Inputs) -> Symptom | None:
         return None
     score = verdict.score
     detail = f"gives {score}" if score.overall == BROKEN else f"is wrong: {score} against the CPU"
-    return Symptom("values", _at(inputs.edge, f"the NPU {detail}"), score)
+    return Symptom("values", at_edge(inputs.edge, f"the NPU {detail}"), score)
 
 
-def _at(edge: str | None, detail: str) -> str:
+def at_edge(edge: str | None, detail: str) -> str:
     return f"with {edge}, {detail}" if edge else detail
