@@ -112,7 +112,7 @@ def peaks(process, log):
 
 def memory(folder):
     """Verified compiles, one piece at a time. Each piece holds 128 MiB of weights."""
-    by_pieces = []
+    by_pieces, last_step_shares = [], []
     for layers in (2, 34):
         (here := folder / str(layers)).mkdir()
         models.write_large(model := here / "model.onnx", layers, blocker="Softsign", every=2)
@@ -122,9 +122,10 @@ def memory(folder):
             )
             piecewise, whole = peaks(process, log)
         by_pieces.append(piecewise)
+        last_step_shares.append(whole / (64 * layers * MIB))
         show(f"{64 * layers} MiB: peak private MiB, building and verifying pieces", piecewise / MIB)
         show(f"{64 * layers} MiB: peak private MiB, running the whole artifact", whole / MIB)
-    at_most("the last step against the model's size", whole / (64 * layers * MIB), 0.75)
+    at_most("17 pieces: the last step against the model's size", last_step_shares[1], 0.75)
     at_most("17 pieces against one: building and verifying", by_pieces[1] / by_pieces[0], 1.5)
 
 
