@@ -22,11 +22,12 @@ from tests.support import stock
 
 def from_disk(model, feed_file, loading, files):
     """Seconds to load, and bytes read and resident after one run."""
+    job = job_for(model, feed_file, loading)  # first, since it reads the model
     for path in files:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    with probe(job_for(model, feed_file, loading)) as process:
+    with probe(job) as process:
         seconds, measured = reply(process)["load_seconds"], psutil.Process(process.pid)
         return seconds, measured.io_counters().read_bytes, measured.memory_info().rss
 
