@@ -26,10 +26,11 @@ SIGNATURES = {
     "install": "(*, cache=True, prepack=True, exact=True)",
     "uninstall": "()",
     "partition": "(supported, tensors, groups=())",
-    "plan": f"(model, target, *, {PLANNING}, timeout=600, cache=True, progress=None)",
-    "compile": f"(model, output, target, *, {PLANNING}, verify=True, min_snr=None, strict=False, "
-    "save_failures=None, reference=None, min_share=None, require_verified=False, "
-    "share_weights=False, embed=False, context=None, prompt_chunk=None, "
+    "plan": f"(model, target, *, {PLANNING}, speed='off', timeout=600, cache=True, progress=None)",
+    "compile": f"(model, output, target, *, {PLANNING}, speed='tune', verify=True, "
+    "min_snr=None, strict=False, save_failures=None, reference=None, "
+    "min_share=None, require_verified=False, "
+    "share_weights=False, embed=False, save_graph=None, context=None, prompt_chunk=None, "
     "timeout=600, jobs=None, cache=True, progress=None)",
     "verify": "(artifact, source, *, inputs=None, reference=None, timeout=600, cache=True, "
     "progress=None)",
@@ -39,7 +40,7 @@ RESULTS = {
     "MemoryReport": "mapped_bytes borrowed_bytes copied_bytes copies private_bytes "
     "cache cache_reason unknown_bytes",
     "Plan": "format model target dims partitions nodes fusions blockers repairs verification notes "
-    "rewrites constants variants left_on_cpu in_float npu_share",
+    "rewrites constants variants left_on_cpu in_float speed npu_share",
 }
 ERRORS = {
     "InlayError": [Exception],
@@ -53,10 +54,10 @@ ERRORS = {
     "VerificationError": [inlay.CompileError],
 }
 PLANNING_FLAGS = "soc dim shape inputs cpu max-partitions keep-idle timeout json verbose"
-PLANNING_FLAGS += " no-rewrite const option attention config"
+PLANNING_FLAGS += " no-rewrite const option attention config speed"
 FLAGS = {
     "compile": f"output {PLANNING_FLAGS} no-verify min-snr strict save-failures jobs reference "
-    "min-share require-verified share-weights embed context prompt-chunk",
+    "min-share require-verified share-weights embed save-graph context prompt-chunk",
     "verify": "source inputs reference json verbose",
     "explain": f"{PLANNING_FLAGS} node html annotate all profile",
     "run": "inputs output",

@@ -10,7 +10,7 @@ import pytest
 from onnx_inlay.formats import numbers
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import ChildError, call_in_child
-from onnx_inlay.runtime import entries
+from onnx_inlay.runtime import config_entries
 from onnx_inlay.targets.protocol import node_name
 from tests.support import stock
 from tests.support.compiling import CHIP
@@ -25,13 +25,13 @@ def test_every_session_entry_that_onnx_runtime_knows_is_classified():
     # These name properties in a model's own options, or only tune a switch that is classified.
     properties = {f"session.{name}" for name in [*dir(ort.SessionOptions), "log_id"]}
     tuning = {name for name in names if name.startswith("session.moe")}
-    assert not names - properties - tuning - set(entries.KNOWN)
+    assert not names - properties - tuning - set(config_entries.KNOWN)
 
 
 def run_from_borrowed_bytes(path, feed):
     options = ort.SessionOptions()
-    options.add_session_config_entry(entries.USE_BYTES_DIRECTLY, "1")
-    options.add_session_config_entry(entries.USE_BYTES_FOR_INITIALIZERS, "1")
+    options.add_session_config_entry(config_entries.USE_BYTES_DIRECTLY, "1")
+    options.add_session_config_entry(config_entries.USE_BYTES_FOR_INITIALIZERS, "1")
     options.add_session_config_entry("session.disable_prepacking", "1")
     return ort.InferenceSession(path.read_bytes(), options).run(None, feed)
 

@@ -1,12 +1,15 @@
 """Verification and cures, on a target that the CPU backs."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from onnx import TensorProto
 
 import onnx_inlay as inlay
+from onnx_inlay.compiler.check import probes
 from onnx_inlay.compiler.prepare import passes, prepared
-from onnx_inlay.compiler.verify import cures, probes
+from onnx_inlay.compiler.search import loop
 from tests.support import injection, stock
 from tests.support.compiling import artifact_of, cpu_ops
 from tests.support.cpu_target import CpuTarget, compiled, swapping
@@ -22,11 +25,11 @@ def compile_only(net, folder, outputs, target=None, **options):
 
 
 def test_injected_faults_are_caught_and_right_runs_are_left_alone(tmp_path):
-    caught = [injection.try_a_fault(seed, tmp_path, CpuTarget) for seed in range(36)]
-    assert (caught.count(False), caught.count(True) >= 18) == (0, True)
-    assert not any(
-        injection.repairs_on_a_right_run(seed, tmp_path, CpuTarget) for seed in range(12)
-    )
+    faulty = Counter(injection.try_a_fault(seed, tmp_path, CpuTarget) for seed in range(36))
+    assert faulty.keys() == {None, "float caught", "quantised caught"}
+    assert faulty[None] <= 18
+    right = {injection.try_a_right_run(seed, tmp_path, CpuTarget) for seed in range(12)}
+    assert right == {"float verified", "quantised verified"}
 
 
 def test_a_wrong_kernel_on_a_branch_that_adds_little_is_found(tmp_path):
@@ -52,11 +55,11 @@ def test_real_work_does_not_follow_it(tmp_path):
     assert (len(plan.npu_partitions), cpu_ops(plan)) == (2, {"Sin"})
 
 
-def test_a_build_failure_is_bisected_unless_too_many_rounds_have_gone_by(tmp_path, monkeypatch):
+def test_a_build_failure_is_bisected_unless_the_budget_is_spent(tmp_path, monkeypatch):
     net = Net()
     model = net.save(tmp_path, net.dense(net.Sin(net.dense(net.input()))))
     assert cpu_ops(compiled(model, net.feed, CpuTarget(unbuildable={"Sin"}))) == {"Sin"}
-    monkeypatch.setattr(cures, "_GENTLE_ROUNDS", 0)
+    monkeypatch.setattr(loop, "_MOST_BISECTIONS", 0)
     assert cpu_ops(compiled(model, net.feed, CpuTarget(unbuildable={"Sin"}))) == {"MatMul", "Sin"}
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import onnx_inlay as inlay
 from onnx_inlay.isolation import call_in_child
-from onnx_inlay.targets.qnn import chips, plugin, spill_fill
+from onnx_inlay.targets.qnn import chips, plugin, workarounds
 from tests.support import stock
 from tests.support.compiling import CHIP, artifact_of, command, compiled, compiled_as_written
 from tests.support.cpu_target import CpuTarget
@@ -74,6 +74,8 @@ def test_the_compatibility_record_is_kept_and_another_architecture_is_refused(ca
 
 
 class Device(CpuTarget):
+    attach = loadable = open = on_a_device = misfit = start_failure = read_profile = NotImplemented
+
     def check(self):
         return "npu"
 
@@ -144,11 +146,9 @@ def context(size):
 
 @pytest.mark.parametrize(("sizes", "kept"), [([8, 0], [0, 0]), ([8, 0, 4], [8, 0, 4])])
 def test_spill_fill_sizes_are_kept_where_there_is_a_buffer_to_share(sizes, kept):
-    from onnx_inlay.formats.schema import NodeProto
-
-    nodes = [NodeProto.FromString(context(size).SerializeToString()) for size in sizes]
-    note = spill_fill.join(nodes)
-    assert [node.attribute[0].i for node in nodes] == kept
+    model = onnx.ModelProto(graph={"node": [context(size) for size in sizes]})
+    note = workarounds.adjust(model, [])
+    assert [node.attribute[0].i for node in model.graph.node] == kept
     assert bool(note) == any(kept)
 
 

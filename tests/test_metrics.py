@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from onnx_inlay.compiler.numerics import metrics
-from onnx_inlay.compiler.numerics.comparer import whole_model
-from onnx_inlay.compiler.numerics.judge import FEW_NODES, MANY_NODES
-from onnx_inlay.compiler.numerics.noise_model import ROUNDING, Noise, NoiseModel
+from onnx_inlay.compiler.check import metrics
+from onnx_inlay.compiler.check.comparer import whole_model
+from onnx_inlay.compiler.check.judge import CLEAN, USABLE
+from onnx_inlay.compiler.check.noise_model import ROUNDING, Noise, NoiseModel
 from tests.support import stock
 from tests.support.cpu_target import CpuTarget
 from tests.support.nets import Net
@@ -38,8 +38,8 @@ def test_large_values_hide_no_wrong_small_ones(large):
     expected = VALUES + large
     wrong = metrics.numbers(expected, np.where(large, expected, np.clip(VALUES, 0, 1)), 1e-3, 65504)
     assert wrong.overall > 50
-    assert not MANY_NODES.acceptable.met_by(wrong)
-    assert FEW_NODES.enough.met_by(metrics.numbers(expected, np.float16(expected), 1e-3, 65504))
+    assert not USABLE.met_by(wrong)
+    assert CLEAN.met_by(metrics.numbers(expected, np.float16(expected), 1e-3, 65504))
 
 
 @pytest.mark.parametrize(

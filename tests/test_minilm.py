@@ -12,6 +12,7 @@ from benchmarks.models import minilm_feed
 from tests.support import stock
 from tests.support.compiling import compiled, cpu_ops
 from tests.support.outside import MINILM, download
+from tests.support.quantising import Feeds
 
 DIMS = {"batch_size": 1, "sequence_length": 32}
 
@@ -39,15 +40,6 @@ def test_honest_quantisation_noise_raises_no_alarm(tmp_path):
     assert "rounding adds up" in plan.verification.reason
 
 
-class Calibration(quantization.CalibrationDataReader):
-    def __init__(self):
-        padded = minilm_feed() | {"attention_mask": np.int64([[1] * 20 + [0] * 12])}
-        self._feeds = iter([minilm_feed(), padded])
-
-    def get_next(self):
-        return next(self._feeds, None)
-
-
 @pytest.mark.plugin
 def test_a_qdq_model_with_16_bit_activations_raises_no_alarm(tmp_path):
     model = onnx.version_converter.convert_version(
@@ -66,7 +58,7 @@ def test_a_qdq_model_with_16_bit_activations_raises_no_alarm(tmp_path):
     quantization.quantize_static(
         options.optimized_model_filepath,
         qdq := tmp_path / "qdq.onnx",
-        Calibration(),
+        Feeds([minilm_feed(), minilm_feed() | {"attention_mask": np.int64([[1] * 20 + [0] * 12])}]),
         activation_type=quantization.QuantType.QUInt16,
         weight_type=quantization.QuantType.QUInt8,
     )

@@ -8,8 +8,8 @@ import pytest
 from onnx import helper
 
 import onnx_inlay as inlay
-from onnx_inlay.compiler.rewrites import library
-from onnx_inlay.compiler.rewrites.rule import rule
+from onnx_inlay.compiler.rewrite import library
+from onnx_inlay.compiler.rewrite.rule import rule
 from tests.support import stock
 from tests.support.compiling import cpu_ops
 from tests.support.cpu_target import CpuTarget, compiled, swapping

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnx_inlay.compiler.rewrites.errors import TooCostlyError
-from onnx_inlay.compiler.rewrites.library import RULES
+from onnx_inlay.compiler.rewrite.errors import TooCostlyError
+from onnx_inlay.compiler.rewrite.library import RULES
 from tests.support import rule_cases, stock
 from tests.support.nets import Net
 from tests.support.rewriting import rewritten, untyped, values_in

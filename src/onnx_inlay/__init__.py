@@ -20,7 +20,7 @@ from onnx_inlay.forking import no_forking
 if TYPE_CHECKING:
     from onnx_inlay.api import compile, plan, verify
     from onnx_inlay.artifact.plan import Plan
-    from onnx_inlay.runtime.adoption import install, uninstall
+    from onnx_inlay.runtime.drop_in import install, uninstall
     from onnx_inlay.runtime.report import MemoryReport
     from onnx_inlay.runtime.session import InferenceSession
     from onnx_inlay.solver import Partitioning, partition
@@ -58,10 +58,10 @@ _HOMES = {
     "Plan": "artifact.plan",
     "Qnn": "targets.qnn",
     "compile": "api",
-    "install": "runtime.adoption",
+    "install": "runtime.drop_in",
     "partition": "solver",
     "plan": "api",
-    "uninstall": "runtime.adoption",
+    "uninstall": "runtime.drop_in",
     "verify": "api",
 }
 

@@ -10,8 +10,9 @@ from onnx_inlay.artifact.manifest import MANIFEST_KEY, SHARED_NEEDS_A_DEVICE, Ma
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.artifact.publishing import refuse_overwriting, staged_model
 from onnx_inlay.compiler import compilation
+from onnx_inlay.compiler.check_artifact import check_artifact, combined
 from onnx_inlay.compiler.execution.devices import Progress, open_devices
-from onnx_inlay.compiler.job import (
+from onnx_inlay.compiler.request import (
     Checks,
     Packaging,
     Policy,
@@ -19,7 +20,6 @@ from onnx_inlay.compiler.job import (
     read_jobs_of,
     read_original,
 )
-from onnx_inlay.compiler.verify.finished import check_artifact, combined
 from onnx_inlay.errors import ArtifactError, InputError
 from onnx_inlay.feeds.given import Inputs
 from onnx_inlay.feeds.variants import Dims
@@ -27,6 +27,7 @@ from onnx_inlay.formats.source import Source, StrPath
 from onnx_inlay.llm.config import Decoder, is_genai_folder, read_decoder
 from onnx_inlay.llm.folder import MODEL, compile_folder, static_jobs
 from onnx_inlay.targets import target_named
+from onnx_inlay.targets.abilities import ServesChat
 from onnx_inlay.targets.protocol import Target
 
 
@@ -43,6 +44,7 @@ def plan(
     rewrite: bool = True,
     const: Mapping[str, Any] | None = None,
     attention: Literal["cpu", "npu"] = "cpu",
+    speed: Literal["tune", "estimate", "off"] = "off",
     timeout: float = 600,
     cache: bool | StrPath = True,
     progress: Progress | None = None,
@@ -51,13 +53,14 @@ def plan(
 
     The arguments are those of `compile`.
     """
-    policy = Policy([cpu] if isinstance(cpu, str) else cpu, max_partitions, keep_idle, rewrite)
+    pins = [cpu] if isinstance(cpu, str) else cpu
+    policy = Policy(pins, max_partitions, keep_idle, rewrite, speed)
     report, target = progress or _silent, _placing_attention(target, attention)
     decoder = _decoder(model, None, None, dims or shapes or inputs or const)
     variants = [] if decoder else read_jobs(model, dims, shapes, inputs, const)
     with open_devices(target, cache, timeout, 1) as devices, devices.store.scratch() as scratch:
         variants = static_jobs(decoder, scratch, devices, report) if decoder else variants
-        done = compilation.settle(variants, policy, Checks(), devices, report)
+        done = compilation.settle(variants, policy, Checks(), devices, report, builds=False)
     return compilation.listed(done, [None] * len(done))[0]
 
 
@@ -75,6 +78,7 @@ def compile(
     rewrite: bool = True,
     const: Mapping[str, Any] | None = None,
     attention: Literal["cpu", "npu"] = "cpu",
+    speed: Literal["tune", "estimate", "off"] = "tune",
     verify: bool = True,
     min_snr: float | None = None,
     strict: bool = False,
@@ -84,6 +88,7 @@ def compile(
     require_verified: bool = False,
     share_weights: bool = False,
     embed: bool = False,
+    save_graph: StrPath | None = None,
     context: int | None = None,
     prompt_chunk: int | None = None,
     timeout: float = 600,
@@ -107,6 +112,7 @@ def compile(
         rewrite: Give nodes an equivalent form where that keeps them on the NPU.
         const: Values for inputs that become constants. The artifact no longer takes them.
         attention: Where GroupQueryAttention with a cache runs.
+        speed: "estimate" gives the NPU's estimated time, and "tune" also rewrites what is slow.
         verify: Compare each partition and the finished artifact with the CPU.
         min_snr: Demand this many decibels of each output.
         strict: Raise `VerificationError` instead of repairing.
@@ -116,6 +122,7 @@ def compile(
         require_verified: Fail unless the status is "verified".
         share_weights: Have the variants' NPU partitions use one set of weights.
         embed: Write each variant as one file, with no side files.
+        save_graph: Also write the model as it was built, with no contexts. It runs on the CPU.
         context: For a genai folder, the cache's length in tokens.
         prompt_chunk: For a genai folder, the tokens in one pass over the prompt.
         timeout: Seconds that the target may take over one survey, build or run.
@@ -123,32 +130,42 @@ def compile(
         cache: Keep built pieces for later compiles. True, False or a folder.
         progress: Called with a step's name, and how many of how many parts of it are done.
     """
-    policy = Policy([cpu] if isinstance(cpu, str) else cpu, max_partitions, keep_idle, rewrite)
+    pins = [cpu] if isinstance(cpu, str) else cpu
+    policy = Policy(pins, max_partitions, keep_idle, rewrite, speed)
     report, target = progress or _silent, _placing_attention(target, attention)
     output, packaging = Path(output), Packaging(share_weights, embed)
+    graph = Path(save_graph) if save_graph else None
+    if graph and graph.resolve() in (output.resolve(), output.resolve() / MODEL):
+        raise InputError(f"--save-graph {graph} is also the artifact. Give another path.")
     failures = Path(save_failures) if save_failures else None
     checks = Checks(verify, min_snr, strict, failures, None, min_share, require_verified)
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs
     for_a_file = dims or shapes or inputs or const or reference
     if decoder := _decoder(model, context, prompt_chunk, for_a_file):
         refuse_overwriting(output, [decoder.folder])
+        refuse_overwriting(graph or output, [decoder.model])
         with (
             open_devices(target, cache, timeout, jobs) as devices,
             staged_model(output / MODEL) as path,
         ):
-            return compile_folder(decoder, path, (policy, checks, packaging), devices, report)
+            return compile_folder(
+                decoder, path, graph, (policy, checks, packaging), devices, report
+            )
 
     variants = read_jobs(model, dims, shapes, inputs, const)
     original = read_original(reference, variants[0])
     read = [*variants[0].files, *(original.files if original else ())]
-    refuse_overwriting(output, read)
+    for each in filter(None, [output, graph]):
+        refuse_overwriting(each, read)
     checks = replace(checks, original=original)
     with open_devices(target, cache, timeout, jobs) as devices, staged_model(output) as path:
-        done = compilation.settle(variants, policy, checks, devices, report, path)
+        done = compilation.settle(variants, policy, checks, devices, report)
         plans = compilation.package(done, path, packaging, devices, report)
-        for variant in plans[0].variants:
-            refuse_overwriting(output.with_name(str(variant.file)), read)
+        outputs = compilation.variant_paths(done, output)
+        for each in (*outputs, *(compilation.variant_paths(done, graph) if graph else ())):
+            refuse_overwriting(each, read)
         compilation.store_plans(plans, path)
+        compilation.save_graphs(done, graph)
     return plans[0]
 
 
@@ -178,7 +195,7 @@ def verify(
     with open_devices(target, cache, timeout, 1) as devices:
         if manifest.shared and devices.npu.host() != "npu":
             raise ArtifactError(f"{first.name} {SHARED_NEEDS_A_DEVICE}")
-        if misfit := devices.npu.misfit():
+        if devices.npu.host() == "npu" and (misfit := devices.cpu.call(target.misfit, {})):
             raise ArtifactError(f"{first.name} {misfit}")
         for variant, job in pairs:
             path, (own, placed) = Path(variant.given), _stored(variant)
@@ -213,7 +230,9 @@ def _decoder(
 def _placing_attention(target: Target, attention: str) -> Target:
     if attention not in ("cpu", "npu"):
         raise InputError(f"--attention is {attention!r}. Give cpu or npu.")
-    return target.with_attention() if attention == "npu" else target
+    if attention == "npu" and isinstance(target, ServesChat):
+        return target.with_attention()
+    return target
 
 
 def _silent(_step: str, _done: int, _total: int) -> None:

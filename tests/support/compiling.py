@@ -19,9 +19,12 @@ def artifact_of(model):
 
 
 def compiled(model, feed, target=CHIP, least_snr=35, artifact=None, **options):
-    """The plan, once stock ONNX Runtime has run the artifact and matched the source."""
+    """The plan, once stock ONNX Runtime has run the artifact and matched the source.
+
+    An estimate takes a second build, so a test that wants one asks for it.
+    """
     artifact = artifact or artifact_of(model)
-    plan = inlay.compile(model, artifact, target, **options)
+    plan = inlay.compile(model, artifact, target, **{"speed": "off"} | options)
     run = stock.with_plugin if plan.npu_partitions else stock.on_cpu
     assert stock.snr(stock.on_cpu(model, feed, level=0), run(artifact, feed)) >= least_snr
     nodes = onnx.load(artifact, load_external_data=False).graph.node

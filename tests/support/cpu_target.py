@@ -12,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 import onnx_inlay as inlay
 from onnx_inlay.compiler.execution import cpu, npu
 from onnx_inlay.isolation import ChildError
+from onnx_inlay.targets.abilities import DeviceTime, Estimate
 from onnx_inlay.targets.protocol import Arithmetic, Group
 from tests.support import stock
 
@@ -24,7 +25,7 @@ class CpuTarget:
     """
 
     name, soc, sdk_version, highest_rank = "cpu-backed", "none", "1.0", 5
-    largest_context, takes_attention, options = 1 << 40, False, MappingProxyType({})
+    largest_context, options = 1 << 40, MappingProxyType({})
     arithmetic = Arithmetic("fp16", "float16", largest_integer=2**31 - 1, weight_bits=8)
 
     def __init__(self, refuses=(), refuses_quantised=(), declines=(), unbuildable=(), tamper=None):
@@ -39,14 +40,8 @@ class CpuTarget:
     def unknown_options(self):
         return []
 
-    def own_chip(self):
-        return None
-
     def computes_floats(self):
         return True
-
-    def join(self, contexts):
-        return None
 
     def check(self):
         return "emulator"
@@ -116,6 +111,26 @@ class CpuTarget:
         )
         results = (session.run(None, {name: feed[name] for name in takes}) for feed in feeds)
         return [dict(zip(gives, result, strict=True)) for result in results]
+
+
+class TimedTarget(CpuTarget):
+    """Each op takes the microseconds that `times` gives it. A call takes 100 more."""
+
+    reference_chip = "an imagined chip"
+
+    def __init__(self, times, uncosted=(), **options):
+        self.times, self.uncosted, self.estimates = times, uncosted, 0
+        super().__init__(**options)
+
+    def estimate(self, piece):
+        self.estimates += 1
+        op_types = [node.op_type for node in onnx.load_from_string(piece.model).graph.node]
+        uncosted = [n for n, op_type in enumerate(op_types) if op_type in self.uncosted]
+        return Estimate(sum(self.times.get(op, 1) for op in op_types), 0, len(uncosted), uncosted)
+
+    def device_time(self, work):
+        typical = (work.float_us + work.quantised_us + 100 * work.calls) / 1000
+        return DeviceTime(typical / 2, typical, typical * 1.5)
 
 
 def compiled(model, feed, target, least_snr=35, **options):

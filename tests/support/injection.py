@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections import Counter
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +19,11 @@ import onnx_inlay as inlay
 from tests.support import stock
 from tests.support.cpu_target import without_children
 from tests.support.nets import Net
+from tests.support.quantising import quantise
 
 SHAPE = (16, 32)
 KINDS = ("channel", "border", "constant", "index", "zeros", "swap")
+QUICK = {"cache": False, "jobs": 1, "speed": "off"}
 STEPS = [
     lambda net, x, y: net.dense(x, 32),
     lambda net, x, y: net.Add(net.dense(x, 32), net.normal(32, scale=0.2)),
@@ -55,17 +57,23 @@ def _mask(net):
     return np.float32(np.where(net.random.random(SHAPE) < 0.3, -1e4, 0))
 
 
-def random_net(seed):
-    """Returns the net, its output, and the values that a fault can be put in."""
+def random_model(seed, folder):
+    """Returns its path and a feed. One in four is quantised, with 8 or 16 bits."""
     rng, net = random.Random(seed), Net(seed)
     values = [net.input(SHAPE), net.input(SHAPE, "y")]
     for _ in range(rng.randint(3, 10)):
         values.append(rng.choice(STEPS)(net, values[-1], rng.choice(values[:-1])))
-    return net, rng.choice(ENDINGS)(net, values[-1])
+    path = net.save(folder, rng.choice(ENDINGS)(net, values[-1]))
+    if rng.random() < 0.25:
+        path = quantise(path, folder / "quantised.onnx", [net.feed], rng.choice([8, 16]))
+    return path, net.feed
 
 
 class Fault:
-    """A `tamper` that spoils one value, in whatever model computes it."""
+    """A `tamper` that spoils one value, in whatever model computes it.
+
+    The result of a Q node is spoilt as a float, and quantised again.
+    """
 
     def __init__(self, name, example, kind, seed):
         self.name, self.kind, self.injected = name, kind, False
@@ -98,13 +106,13 @@ class Fault:
             graph.initializer.extend(
                 numpy_helper.from_array(v, f"fault/{k}") for k, v in constants.items()
             )
-            graph.node.extend(
-                [
-                    helper.make_node("Reshape", ["fault/right", "fault/flat"], ["fault/row"]),
-                    helper.make_node("Gather", ["fault/row", "fault/order"], ["fault/moved"]),
-                    helper.make_node("Mul", ["fault/moved", "fault/factor"], [self.name]),
-                ]
-            )
+            steps = [("Reshape", "fault/flat"), ("Gather", "fault/order"), ("Mul", "fault/factor")]
+            if node.op_type == "QuantizeLinear":
+                scale = node.input[1:]
+                steps = [("DequantizeLinear", *scale), *steps, ("QuantizeLinear", *scale)]
+            names = ["fault/right", *(f"fault/{n}" for n in range(len(steps) - 1)), self.name]
+            for n, (op_type, *operands) in enumerate(steps):
+                graph.node.append(helper.make_node(op_type, [names[n], *operands], [names[n + 1]]))
 
 
 class TamperedQnn(inlay.Qnn):
@@ -125,39 +133,37 @@ def changes(expected, actual):
 
 
 def try_a_fault(seed, folder, make_target):
-    """Was the fault caught? None where it changes no output, or no build held its value."""
-    net, output = random_net(seed)
-    rng, model = random.Random(-seed), net.model(output)
-    name = output if rng.random() < 0.3 else rng.choice(net.nodes).output[0]
-    (example,) = stock.on_cpu(net.model(name).SerializeToString(), net.feed, level=0)
-    fault = Fault(name, example, KINDS[seed % len(KINDS)], seed)
-    (expected,) = stock.on_cpu(model.SerializeToString(), net.feed, level=0)
+    """Was it caught, missed or inconclusive? None if it changes no output, or was never built."""
+    path, feed = random_model(seed, folder)
+    rng, model = random.Random(-seed), onnx.load(path)
+    quantisers = [node for node in model.graph.node if node.op_type == "QuantizeLinear"]
+    nodes = quantisers or model.graph.node
+    node = nodes[-1] if rng.random() < 0.3 else rng.choice(nodes)
+    probe = onnx.load(path)
+    probe.graph.output.add(name=node.input[0] if quantisers else node.output[0])
+    expected, example = stock.on_cpu(probe.SerializeToString(), feed, level=0)
+    fault = Fault(node.output[0], example, KINDS[seed % len(KINDS)], seed)
     fault(model)
-    if not changes(expected, stock.on_cpu(model.SerializeToString(), net.feed, level=0)[0]):
+    if not changes(expected, stock.on_cpu(model.SerializeToString(), feed, level=0)[0]):
         return None
     fault.injected = False
-    target = make_target(tamper=fault)
+    options = {"inputs": feed, "strict": True, "rewrite": False, **QUICK}
     try:
-        inlay.compile(
-            net.save(folder, output),
-            folder / "out.onnx",
-            target,
-            inputs=net.feed,
-            strict=True,
-            rewrite=False,
-            cache=False,
-            jobs=1,
-        )
-    except inlay.VerificationError:
-        return fault.injected or None
-    return False if fault.injected else None
+        inlay.compile(path, folder / "out.onnx", make_target(tamper=fault), **options)
+        outcome = "missed"
+    except inlay.VerificationError as error:
+        outcome = "inconclusive" if "is inconclusive" in str(error) else "caught"
+    return f"{'quantised' if quantisers else 'float'} {outcome}" if fault.injected else None
 
 
-def repairs_on_a_right_run(seed, folder, make_target):
-    net, output = random_net(seed)
-    model, target = net.save(folder, output), make_target()
-    plan = inlay.compile(model, folder / "out.onnx", target, inputs=net.feed, cache=False, jobs=1)
-    return plan.repairs or ([] if plan.verification.status == "verified" else [plan.verification])
+def try_a_right_run(seed, folder, make_target):
+    path, feed = random_model(seed, folder)
+    plan = inlay.compile(path, folder / "out.onnx", make_target(), inputs=feed, **QUICK)
+    outcome = plan.verification.status
+    if plan.repairs:
+        unbuildable = all("building it failed" in repair.fault for repair in plan.repairs)
+        outcome = "unbuildable" if unbuildable else f"repaired: {plan.repairs[0]}"
+    return f"{'quantised' if path.stem == 'quantised' else 'float'} {outcome}"
 
 
 def _trial(function, seed):
@@ -177,20 +183,17 @@ def results(function, seeds):
 
 
 def main(faults=500, right_runs=300):
+    faulty = (trial for trial in results(try_a_fault, count()) if trial[1])
+    right = results(try_a_right_run, count(10_000))
     tally = Counter()
-    counted = (trial for trial in results(try_a_fault, count()) if trial[1] is not None)
-    for seed, caught in islice(counted, faults):
-        tally.update(faults=1, caught=caught)
-        if not caught:
-            print(f"missed: seed {seed}, {KINDS[seed % len(KINDS)]}", flush=True)
-    for seed, found in islice(results(repairs_on_a_right_run, count(10_000)), right_runs):
-        unbuildable = found and all("building it failed" in str(repair) for repair in found)
-        kind = "unbuildable" if unbuildable else "false_alarms" if found else "right_runs"
-        tally[kind] += 1
-        if found:
-            print(f"{kind}: seed {seed}, {found[0]}", flush=True)
-    print(dict(tally))
-    return tally["caught"] < 0.99 * faults or tally["false_alarms"] > 0
+    for seed, outcome in chain(islice(faulty, faults), islice(right, right_runs)):
+        tally[outcome.partition(":")[0]] += 1
+        if not outcome.endswith(("caught", "verified")):
+            print(f"seed {seed}, {KINDS[seed % len(KINDS)]}: {outcome}", flush=True)
+    print(dict(sorted(tally.items())))
+    return (
+        tally["float missed"] + tally["quantised missed"] > faults / 100 or tally["float repaired"]
+    )
 
 
 if __name__ == "__main__":

@@ -5,13 +5,13 @@ from pathlib import Path
 import onnx
 
 import onnx_inlay as inlay
+from onnx_inlay.compiler.check.ranges import range_of
 from onnx_inlay.compiler.ir.edits import edited
 from onnx_inlay.compiler.ir.graph import Graph
-from onnx_inlay.compiler.numerics.ranges import range_of
 from onnx_inlay.compiler.prepare.shapes import infer_values
-from onnx_inlay.compiler.rewrites.builder import Builder, Context
-from onnx_inlay.compiler.rewrites.splice import redefinitions, splice
-from onnx_inlay.compiler.rewrites.views import Node
+from onnx_inlay.compiler.rewrite.builder import Builder, Context
+from onnx_inlay.compiler.rewrite.splice import redefinitions, splice
+from onnx_inlay.compiler.rewrite.views import Node
 from tests.support import stock
 
 

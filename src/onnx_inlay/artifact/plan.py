@@ -35,6 +35,8 @@ class Partition:
     """Estimated multiply-accumulates."""
     snr_db: float | None
     """Of its worst output against the CPU, if it was verified."""
+    estimate_us: int | None = None
+    """Its share of `Speed.estimate_us`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,6 +210,33 @@ class Verification:
 
 
 @dataclass(frozen=True, slots=True)
+class DeviceMs:
+    low: float
+    typical: float
+    high: float
+
+
+@dataclass(frozen=True, slots=True)
+class Speed:
+    """The NPU's time, as its maker's compiler estimates it. Nothing here was measured."""
+
+    estimate_us: int
+    """On the reference chip, summed over partitions."""
+    untuned_us: int
+    """The same, before the rewrites for speed."""
+    device_ms: DeviceMs | None
+    """On the chip that was asked for. None for one with no published latencies."""
+    uncosted: list[str]
+    """The nodes that the estimate has no cost for."""
+    uncosted_ops: int = 0
+    """How many of the NPU's own ops it has none for."""
+    spilt_bytes: int = 0
+    reference_chip: str = ""
+    call_ms: float | None = None
+    """The part of `device_ms` that each partition adds, however little it does."""
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """Where each node of a model runs, and why. Names are those of the user's own model."""
 
@@ -233,6 +262,7 @@ class Plan:
     """The CPU's nodes that no blocker holds, by reason."""
     in_float: list[str] = field(default_factory=list)
     """Quantised nodes that the NPU runs in float."""
+    speed: Speed | None = None
     npu_share: float = field(init=False)
     """Of the estimated compute, from 0 to 1."""
 

@@ -32,6 +32,9 @@ def bench(model: Path, inputs: Path | None, workers: int, as_json: bool) -> None
     from onnx_inlay.measure import single_run
     from onnx_inlay.measure.comparison import Loading, measure
 
+    caveat = _about_the_emulator(model)
+    for line in caveat:
+        say(line)
     with native_output_aside():
         label, feed, _, notes = single_run.run(model, inputs)
     for note in notes:
@@ -46,10 +49,29 @@ def bench(model: Path, inputs: Path | None, workers: int, as_json: bool) -> None
         for side in sides.values():
             del side["checksums"]
         facts = {"model": model.name, "inputs": label, "workers": workers, "bit_equal": equal}
+        facts["emulated"] = bool(caveat)
         show_json({"format": _FORMAT, **facts, **sides})
         return
     _table(stock, ours, workers)
     show(f"With {label}, the outputs {'are bit-equal' if equal else 'differ'}. The cache was warm.")
+
+
+def _about_the_emulator(model: Path) -> list[str]:
+    """For an artifact that this machine would only emulate."""
+    from onnx_inlay.artifact.manifest import stored_plan
+    from onnx_inlay.artifact.plan import Plan
+    from onnx_inlay.formats.source import Source
+    from onnx_inlay.isolation import call_in_child
+    from onnx_inlay.report import phrases
+    from onnx_inlay.targets import target_named
+
+    stored = stored_plan(Source.from_file(model))
+    if not (stored and (plan := Plan.from_json(stored, str(model))).npu_partitions):
+        return []
+    if call_in_child(target_named(plan.target.name, plan.target.soc).on_a_device, timeout=60):
+        return []
+    estimate = phrases.speed(plan) or ["Compile it with --speed estimate for the NPU's time."]
+    return ["This machine has no NPU, and the emulator's times below mean nothing.", *estimate]
 
 
 def _table(stock: "Measurement", ours: "Measurement", workers: int) -> None:

@@ -17,6 +17,7 @@ from onnx_inlay.isolation import start_ahead
 )
 @options.soc
 @options.planning
+@options.speed("tune")
 @click.option(
     "--no-verify",
     "verify",
@@ -34,6 +35,12 @@ from onnx_inlay.isolation import start_ahead
 @options.reference
 @click.option("--share-weights", is_flag=True, help="Variants use one set of NPU weights.")
 @click.option("--embed", is_flag=True, help="Write one file, with no side files.")
+@click.option(
+    "--save-graph",
+    type=options.PATH,
+    metavar="FILE.onnx",
+    help="Write the model as built, for the CPU.",
+)
 @click.option("--context", type=int, metavar="N", help="A genai folder's cache, in tokens.")
 @click.option("--prompt-chunk", type=int, metavar="N", help="Its tokens in one prompt pass.")
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Build N pieces at once.")
@@ -50,7 +57,8 @@ def compile(model: Path, output: Path, soc: str | None, as_json: bool, **keyword
     from onnx_inlay.artifact.publishing import refuse_overwriting
     from onnx_inlay.report.text import overview
 
-    refuse_overwriting(output, config_files())
+    for path in filter(None, [output, keywords["save_graph"]]):
+        refuse_overwriting(path, config_files())
     with progress() as report:
         target = inlay.Qnn(options.chip_or_own(soc), keywords.pop("options"))
         plan = inlay.compile(model, output, target, progress=report, **keywords)

@@ -15,6 +15,7 @@ from onnx_inlay.cli.output import progress, say, show_json
 @options.model
 @options.soc
 @options.planning
+@options.speed("off")
 @click.option("--node", multiple=True, metavar="GLOB", help="Tell all about these nodes.")
 @click.option("--all", "whole", is_flag=True, help="Cut nothing short.")
 @click.option("--profile", type=options.PATH, metavar="FILE.csv", help="Show a run's time by node.")

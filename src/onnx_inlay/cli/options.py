@@ -66,6 +66,15 @@ def output(metavar: str, text: str, *, required: bool = True) -> Callable[[_Comm
     return click.option("-o", "--output", type=PATH, metavar=metavar, help=text, required=required)
 
 
+def speed(default: str) -> Callable[[_Command], _Command]:
+    return click.option(
+        "--speed",
+        type=click.Choice(["tune", "estimate", "off"]),
+        default=default,
+        help=f"Estimate the NPU's time, or also rewrite what is slow. Default: {default}.",
+    )
+
+
 def planning(command: _Command) -> _Command:
     """Each flag arrives under the name of the keyword that `inlay.plan` has for it."""
     flags = [

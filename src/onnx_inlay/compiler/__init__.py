@@ -1,1 +1,1 @@
-"""From a model to an artifact. `driver.py` is the place to start reading."""
+"""From a model to an artifact. `compilation.py` is the place to start reading."""

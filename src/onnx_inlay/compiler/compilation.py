@@ -1,18 +1,21 @@
-"""One compile: run the driver for each variant, and put their artifacts together."""
+"""One compile: settle each variant, and put their artifacts together."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnx_inlay.artifact.plan import Plan, Variant
-from onnx_inlay.compiler import driver
-from onnx_inlay.compiler.assembly import Part, assemble, store_plan
+from onnx_inlay.artifact import plan as record
+from onnx_inlay.artifact.plan import Plan
+from onnx_inlay.compiler import variant
+from onnx_inlay.compiler.emit.assembly import Part, assemble, store_plan
+from onnx_inlay.compiler.emit.saved_graph import save_graph
+from onnx_inlay.compiler.emit.sharing import share_weights
 from onnx_inlay.compiler.execution.devices import Devices, Progress
-from onnx_inlay.compiler.job import Checks, Job, Packaging, Policy
-from onnx_inlay.compiler.recipe import Recipe
-from onnx_inlay.compiler.sharing import share_weights
-from onnx_inlay.compiler.stages import Settled, Stages
+from onnx_inlay.compiler.request import Checks, Job, Packaging, Policy
+from onnx_inlay.compiler.search.evaluation import Evaluator
+from onnx_inlay.compiler.search.repairs import Repairs
+from onnx_inlay.compiler.variant import Variant
 
 
 def settle(
@@ -21,34 +24,41 @@ def settle(
     checks: Checks,
     devices: Devices,
     progress: Progress,
-    path: Path | None = None,
-) -> list[Settled]:
-    """`path` is where each is built for its check. Without one they are only planned."""
-    done: list[Settled] = []
+    *,
+    builds: bool = True,
+) -> list[Variant]:
+    done: list[Variant] = []
+    repairs = Repairs(checks, devices.npu.target)
     for job in jobs:
         if jobs[1:]:
             progress(f"variant {len(done) + 1} of {len(jobs)}", 0, 1)
-        stages = Stages(job, policy, checks, devices, progress, path, done[-1] if done else None)
-        done.append(driver.run(stages, Recipe(job.sizes)))
+        evaluator = Evaluator(job, policy, checks, devices, progress)
+        done.append(variant.settle(evaluator, repairs, done[-1] if done else None, builds))
     return done
 
 
 def package(
-    done: Sequence[Settled], path: Path, packaging: Packaging, devices: Devices, progress: Progress
+    done: Sequence[Variant], path: Path, packaging: Packaging, devices: Devices, progress: Progress
 ) -> list[Plan]:
     """Write every variant beside `path`, which is the first. Their plans are not stored yet."""
-    paths = [path.with_name(name) for name in _file_names(done, path.name)]
+    paths = variant_paths(done, path)
     plans = listed(done, [each.name for each in paths])
-    if len(done) == 1 and not (packaging.embed or packaging.share_weights):
-        return plans  # what was checked is the artifact already
-    parts = [Part(one.cut, one.built, each) for one, each in zip(done, paths, strict=True)]
-    if not (packaging.share_weights and any(part.built for part in parts)):
-        assemble(parts, devices, packaging)
-        return plans
-    progress("building the variants over one set of weights", 0, 1)
+    best = (one.evaluation for one in done)
+    parts = [Part(one.cut, one.built, each) for one, each in zip(best, paths, strict=True)]
     with devices.store.scratch() as scratch:
-        assemble(share_weights(parts, done, scratch, devices), devices, packaging)
-    return [_not_reloaded(plan) for plan in plans]
+        if packaging.share_weights and any(part.built for part in parts):
+            progress("building the variants over one set of weights", 0, 1)
+            inputs = [one.evaluation.inputs if one.was_compared else None for one in done]
+            parts = share_weights(parts, inputs, scratch, devices)
+            plans = [_not_reloaded(plan) for plan in plans]
+        notes = assemble(parts, devices, packaging)
+    pairs = zip(plans, notes, strict=True)
+    return [replace(plan, notes=[*plan.notes, note]) if note else plan for plan, note in pairs]
+
+
+def save_graphs(done: Sequence[Variant], path: Path | None) -> None:
+    for one, each in zip(done, variant_paths(done, path) if path else (), strict=False):
+        save_graph(one.evaluation.prepared, one.evaluation.recipe, each)
 
 
 def store_plans(plans: Sequence[Plan], path: Path) -> None:
@@ -57,10 +67,10 @@ def store_plans(plans: Sequence[Plan], path: Path) -> None:
         store_plan(path.with_name(str(name)), plan)
 
 
-def listed(done: Sequence[Settled], files: Sequence[str | None]) -> list[Plan]:
+def listed(done: Sequence[Variant], files: Sequence[str | None]) -> list[Plan]:
     """Each plan, with the list of all the variants if there are several."""
     variants = [
-        Variant(
+        record.Variant(
             one.plan.dims,
             file,
             len(one.plan.npu_partitions),
@@ -73,14 +83,14 @@ def listed(done: Sequence[Settled], files: Sequence[str | None]) -> list[Plan]:
     return [replace(one.plan, variants=variants if done[1:] else []) for one in done]
 
 
-def _file_names(done: Sequence[Settled], first: str) -> list[str]:
-    """After the dimensions that tell them apart, or else by number."""
-    named, name = [one.plan.dims for one in done], Path(first)
+def variant_paths(done: Sequence[Variant], first: Path) -> list[Path]:
+    """Named after the dimensions that tell them apart, or else by number."""
+    named = [one.plan.dims for one in done]
     telling = [dim for dim in named[0] if len({dims.get(dim) for dims in named}) > 1]
     labels = [".".join(f"{dim}-{dims.get(dim)}" for dim in telling) for dims in named]
     if len(set(labels)) < len(labels) or not all(re.fullmatch(r"[\w.-]{1,80}", x) for x in labels):
         labels = [f"variant-{number}" for number in range(1, len(done) + 1)]
-    return [first, *(f"{name.stem}.{label}{name.suffix}" for label in labels[1:])]
+    return [first, *(first.with_stem(f"{first.stem}.{label}") for label in labels[1:])]
 
 
 def _not_reloaded(plan: Plan) -> Plan:

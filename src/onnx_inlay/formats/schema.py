@@ -1,5 +1,6 @@
 """ONNX's protobuf classes, and a few helpers for models held as skeletons."""
 
+import copyreg
 import sys
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
@@ -31,6 +32,19 @@ TypeProto = _generated.TypeProto
 ValueInfoProto = _generated.ValueInfoProto
 
 Shape = tuple[int | str | None, ...]
+
+
+def _unpickled(kind: str, data: bytes) -> Any:
+    return getattr(_generated, kind).FromString(data)
+
+
+def _pickled(message: Any) -> tuple[Any, tuple[str, bytes]]:
+    """Pickle's own way would import `onnx` to find the class."""
+    return _unpickled, (type(message).__name__, message.SerializeToString())
+
+
+for _kind in (ModelProto, NodeProto, TensorProto):
+    copyreg.pickle(_kind, _pickled)
 
 
 def parse(model: bytes, name: str = "the model") -> ModelProto:

@@ -14,7 +14,7 @@ from onnx_inlay.formats.source import Source
 from onnx_inlay.llm.config import CONTEXT, LAST_POSITION, Decoder
 from onnx_inlay.llm.static_model import keep_every_position
 from onnx_inlay.ort.sessions import Feed, literal_options, open_stock, run_feeds
-from onnx_inlay.targets.protocol import Target
+from onnx_inlay.targets.abilities import Loads
 
 _STEPS = 4
 _TYPES = {
@@ -64,7 +64,7 @@ def source_logits(decoder: Decoder, ids: Sequence[int]) -> list[Any]:
 
 
 def compiled_logits(
-    decoder: Decoder, static: Path, files: Sequence[Path], target: Target | None, ids: Sequence[int]
+    decoder: Decoder, static: Path, files: Sequence[Path], target: Loads | None, ids: Sequence[int]
 ) -> list[Any]:
     """The same from the compiled models. A late stretch starts from the CPU's cache."""
     prompt, step = map(target.open if target else open_stock, files)

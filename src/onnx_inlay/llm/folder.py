@@ -11,16 +11,17 @@ import numpy as np
 from onnx_inlay.artifact.plan import Decoding, Plan
 from onnx_inlay.artifact.publishing import files_of
 from onnx_inlay.compiler import compilation
+from onnx_inlay.compiler.check import metrics
 from onnx_inlay.compiler.execution.devices import Devices, Progress
-from onnx_inlay.compiler.job import Checks, Job, Packaging, Policy, read_jobs
-from onnx_inlay.compiler.numerics import metrics
-from onnx_inlay.errors import ModelError, VerificationError
+from onnx_inlay.compiler.request import Checks, Job, Packaging, Policy, read_jobs
+from onnx_inlay.errors import ModelError, TargetError, VerificationError
 from onnx_inlay.formats.source import Source
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.llm import config, decoding, tokens
 from onnx_inlay.llm.config import Decoder
 from onnx_inlay.llm.static_model import TOKENS, write_static
 from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.targets.abilities import ServesChat
 
 MODEL = "model.onnx"
 _LEAST_DB = 10.0
@@ -46,22 +47,26 @@ def static_jobs(decoder: Decoder, scratch: Path, devices: Devices, progress: Pro
 def compile_folder(
     decoder: Decoder,
     path: Path,
+    graph: Path | None,
     choices: tuple[Policy, Checks, Packaging],
     devices: Devices,
     progress: Progress,
 ) -> Plan:
     """`path` is the prompt's model, in the staging folder."""
     policy, checks, packaging = choices
+    if not isinstance(target := devices.npu.target, ServesChat):
+        raise TargetError(f"the {target.name} target takes no genai folder. Give its model.")
     with devices.store.scratch() as scratch:
         jobs = static_jobs(decoder, scratch, devices, progress)
-        done = compilation.settle(jobs, policy, checks, devices, progress, path)
+        done = compilation.settle(jobs, policy, checks, devices, progress)
+        compilation.save_graphs(done, graph)
         # Shared weights do not load on an emulator, so decoding is checked without them.
         plans = compilation.package(
             done, path, replace(packaging, share_weights=False), devices, progress
         )
         files = [str(variant.file) for variant in plans[0].variants]
         found = None
-        if all(one.reference for one in done):
+        if all(one.was_compared for one in done):
             progress("decoding with the compiled models", 0, 1)
             paths = [path.with_name(name) for name in files]
             found = _decode(decoder, scratch / MODEL, paths, bool(plans[0].npu_partitions), devices)
@@ -69,7 +74,7 @@ def compile_folder(
             plans = compilation.package(done, path, packaging, devices, progress)
     plans = [_with_decoding(plan, found) for plan in plans]
     compilation.store_plans(plans, path)
-    provider = devices.npu.target.genai_provider() if plans[0].npu_partitions else {}
+    provider = target.genai_provider() if plans[0].npu_partitions else {}
     written = config.compiled_config(decoder, files, provider, tokens.padding_id(decoder))
     path.with_name(config.FILE).write_text(json.dumps(written, indent=4) + "\n", encoding="utf-8")
     weights = {file.name for file in files_of(Source.from_file(decoder.model))}

@@ -17,7 +17,7 @@ from onnx_inlay.artifact.plan import (
 _EXACT = 200.0
 _SLIGHT_SHARE = 0.001
 _LEAST_SHARE, _SHARE_PER_ROUND_TRIP = 0.2, 0.02
-"""A rule of thumb for what the NPU must take to be worth using. No device has measured it."""
+"""A rule of thumb for what the NPU must take to be worth using. The CPU has no estimate."""
 
 
 def plural(count: int, noun: str) -> str:
@@ -78,14 +78,45 @@ def _whether_it_pays(plan: Plan) -> list[str]:
             "The CPU alone is probably the better choice, as the NPU gets little work for its "
             "round trips. Ship the source, or pass --max-partitions 0."
         ]
-    least = _SLIGHT_SHARE * sum(part.macs for part in plan.partitions)
-    slight = sum(part.macs < least for part in plan.npu_partitions)
+    slight, what = _slight_partitions(plan)
     if slight in (0, count):
         return []
-    return [
-        f"--max-partitions {count - slight} would drop {plural(slight, 'partition')} "
-        f"with under {_SLIGHT_SHARE:.1%} of the compute{' each' * (slight > 1)}."
-    ]
+    return [f"--max-partitions {count - slight} would drop {plural(slight, 'partition')} {what}."]
+
+
+def _slight_partitions(plan: Plan) -> tuple[int, str]:
+    parts, found = plan.npu_partitions, plan.speed
+    if found and found.device_ms and found.call_ms and found.estimate_us:
+        working = found.device_ms.typical - len(parts) * found.call_ms
+        times = (working * (part.estimate_us or 0) / found.estimate_us for part in parts)
+        what = (
+            f"whose work is estimated at less than the {found.call_ms:.2g} ms of a call to the NPU"
+        )
+        return sum(time < found.call_ms for time in times), what
+    least = _SLIGHT_SHARE * sum(part.macs for part in plan.partitions)
+    slight = sum(part.macs < least for part in parts)
+    return slight, f"with under {_SLIGHT_SHARE:.1%} of the compute{' each' * (slight > 1)}"
+
+
+def speed(plan: Plan) -> list[str]:
+    """The estimate, and what it leaves out."""
+    if not (plan.npu_partitions and (found := plan.speed)):
+        return []
+    figure = f"{found.estimate_us:,} us on {found.reference_chip}"
+    opening = f"Estimated NPU time: {figure}, by Qualcomm's model. {plan.target.soc} has no figure."
+    if ms := found.device_ms:
+        opening = (
+            f"Estimated NPU time: about {_ms(ms.typical)} ms on {plan.target.soc} "
+            f"({_ms(ms.low)} to {_ms(ms.high)}), from Qualcomm's figure of {figure}."
+        )
+    has_cpu = len(plan.partitions) > len(plan.npu_partitions)
+    left_out = "the CPU's nodes and the crossings" if has_cpu else "copying inputs and outputs"
+    sentences = [f"{opening} Nothing was measured, and this leaves out {left_out}."]
+    if found.uncosted_ops:
+        where = f", at {some(found.uncosted, 2)}" if found.uncosted else ""
+        ops = plural(found.uncosted_ops, "op")
+        sentences.append(f"Qualcomm's model has no cost for {ops}{where}, so it is less sure.")
+    return sentences
 
 
 def holding(blocker: Blocker, plan: Plan) -> str:
@@ -204,6 +235,11 @@ def repair(found: Repair) -> str:
 def some(names: list[str], most: int = 3) -> str:
     rest = len(names) - most
     return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def _ms(milliseconds: float) -> str:
+    """Two digits, which is all that an estimate deserves."""
+    return f"{float(f'{milliseconds:.2g}'):,g}"
 
 
 def _scaled(count: float, step: int, units: tuple[str, ...]) -> str:

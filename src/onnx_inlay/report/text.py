@@ -51,8 +51,13 @@ def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
     sheet, target = _Sheet(None if whole else 2 if short else 3), plan.target
     if not short:
         sheet.add(f"{plan.model} on {target.soc} (SDK {target.sdk_version})", 0, 1)
-    for sentence in (phrases.verdict(plan), phrases.verification(plan), *phrases.notes(plan)):
+    opening = phrases.verdict(plan), phrases.verification(plan), *phrases.speed(plan)
+    for sentence in (*opening, *phrases.notes(plan)):
         sheet.add(sentence)
+    timed = [part for part in plan.partitions if part.estimate_us is not None]
+    timed.sort(key=lambda part: -(part.estimate_us or 0))
+    for part in sheet.section("Estimated time by partition", timed if timed[1:] else []):
+        sheet.add(f"{part.estimate_us:,} us: partition {part.index} ({sheet.names(part.nodes)})", 2)
     title = f"Variants; this report is for {phrases.dims(plan.dims) or 'one of them'}"
     for variant in sheet.section(title, plan.variants, len(plan.variants)):
         sheet.add(phrases.variant(variant), 2)

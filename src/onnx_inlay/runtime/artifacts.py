@@ -14,7 +14,7 @@ from onnx_inlay.runtime import routes
 from onnx_inlay.runtime.options import CallerOptions
 from onnx_inlay.runtime.routes import Route
 from onnx_inlay.targets import target_named
-from onnx_inlay.targets.protocol import ProviderOptions, Target
+from onnx_inlay.targets.abilities import Loads, ProviderOptions
 
 _ONLY_ERRORS = 3
 _PATIENCE = 60
@@ -26,7 +26,7 @@ class Artifact:
     ) -> None:
         self._source, self._caller, self._asked = source, caller, asked
         self._manifest = manifest = Manifest.loads(record, source.name)
-        self._target: Target | None = None
+        self._target: Loads | None = None
         if manifest.contexts and not caller.has_providers:
             self._target = target_named(manifest.target, manifest.soc, manifest.options)
 

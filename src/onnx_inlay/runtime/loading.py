@@ -13,7 +13,7 @@ from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.formats.source import Source, StrPath
 from onnx_inlay.ort.errors import explain_refusal, is_ort_error, plain_message, wants_custom_ops
 from onnx_inlay.ort.sessions import DISABLE_PREPACKING, WEIGHTS_FOLDER
-from onnx_inlay.runtime import entries, routes
+from onnx_inlay.runtime import config_entries, routes
 from onnx_inlay.runtime.options import CallerOptions, configured, lent
 from onnx_inlay.runtime.packed_cache import NotCachedError, PackedCache
 from onnx_inlay.runtime.routes import Layout, Observation, Route
@@ -126,7 +126,7 @@ class Loader:
         if others or self._caller.has_providers:
             raise NotCachedError("it serves only the CPU provider")
         settings = self._caller.settings
-        if unfit := [name for name in entries.UNCACHEABLE if name in settings.entries]:
+        if unfit := [name for name in config_entries.UNCACHEABLE if name in settings.entries]:
             raise NotCachedError(f"the options set {unfit[0]}")
         settings = settings._replace(entries=settings.entries | self._entries)
         off = sorted(self._request.disabled_optimizers)
@@ -172,7 +172,7 @@ class Loader:
     def _as_stock(self, reason: str) -> Layout:
         source, asked = self._source, self._caller.settings.entries
         # These two make stock Python segfault on bytes.
-        unsafe = (entries.USE_BYTES_DIRECTLY, entries.USE_BYTES_FOR_INITIALIZERS)
+        unsafe = (config_entries.USE_BYTES_DIRECTLY, config_entries.USE_BYTES_FOR_INITIALIZERS)
         changes = {name: "0" for name in unsafe if name in asked}
         if source.path:
             model: str | bytes = source.given
@@ -209,8 +209,8 @@ class Loader:
             level = ort.GraphOptimizationLevel(route.level)
         before = memory.mappings()
         if caller.original is not None and (original or caller.has_providers or self._custom_ops):
-            if not original and caller.settings.entries.get(entries.MODEL_FORMAT) == "ORT":
-                changes[entries.MODEL_FORMAT] = "ONNX"
+            if not original and caller.settings.entries.get(config_entries.MODEL_FORMAT) == "ORT":
+                changes[config_entries.MODEL_FORMAT] = "ONNX"
             with lent(caller.original, changes, level) as options:
                 self._open_session(route.model, options, False)
         else:

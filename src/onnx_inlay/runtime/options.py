@@ -14,7 +14,7 @@ from onnx_inlay.formats.elements import BOOL
 from onnx_inlay.formats.wire import encode
 from onnx_inlay.ort.errors import is_ort_error
 from onnx_inlay.ort.sessions import NO_OPTIMISATION, ONLY_FATAL, WEIGHTS_FOLDER
-from onnx_inlay.runtime import entries
+from onnx_inlay.runtime import config_entries
 from onnx_inlay.runtime.settings import Settings, entry
 from onnx_inlay.runtime.summary import Summary
 
@@ -53,7 +53,9 @@ class CallerOptions(NamedTuple):
 def copy_of(options: Any) -> Any:
     """A session hands out a copy of its options, even before it is initialised."""
     as_onnx = (
-        {entries.MODEL_FORMAT: "ONNX"} if entry(options, entries.MODEL_FORMAT) == "ORT" else {}
+        {config_entries.MODEL_FORMAT: "ONNX"}
+        if entry(options, config_entries.MODEL_FORMAT) == "ORT"
+        else {}
     )
     with lent(options, as_onnx):
         holder = native.InferenceSession(options, _model([]), False, False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from onnx_inlay.formats.source import Source
 from onnx_inlay.ort.sessions import WEIGHTS_FOLDER
 from onnx_inlay.ort.versions import can_borrow_buffers
-from onnx_inlay.runtime import entries
+from onnx_inlay.runtime import config_entries
 
 
 class Layout(NamedTuple):
@@ -89,7 +89,7 @@ def from_buffer(source: Source, *, borrow: bool) -> Route:
 
     model = outline.render(place)
     layout = Layout({}, sum(borrowed), copies, outline.nodes)
-    changes = {entries.BORROW_BUFFERS: str(int(borrow)), **_as_saved(source)}
+    changes = {config_entries.BORROW_BUFFERS: str(int(borrow)), **_as_saved(source)}
     return Route(model, changes, layout, outline.optimisation_level, source.data)
 
 

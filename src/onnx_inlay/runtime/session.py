@@ -12,7 +12,7 @@ from onnx_inlay.errors import InlayError, ModelError
 from onnx_inlay.forking import no_forking
 from onnx_inlay.formats.source import Source, StrPath
 from onnx_inlay.ort.sessions import CONTEXT_PATH, WEIGHTS_FOLDER, StockSession
-from onnx_inlay.runtime import entries
+from onnx_inlay.runtime import config_entries
 from onnx_inlay.runtime.inherited import ForkAwareSession
 from onnx_inlay.runtime.loading import Loaded, Loader, Request
 from onnx_inlay.runtime.routes import POINTWISE
@@ -79,8 +79,10 @@ class InferenceSession(ForkAwareSession):
             base_dir = os.path.dirname(beside)  # noqa: PTH120
         # The view pins the buffer: while we hold it, the buffer can't be freed or resized.
         with memoryview(path_or_bytes) as view:
-            directly = entry(sess_options, entries.USE_BYTES_DIRECTLY) == "1"
-            for_life = directly and entry(sess_options, entries.USE_BYTES_FOR_INITIALIZERS) == "1"
+            directly = entry(sess_options, config_entries.USE_BYTES_DIRECTLY) == "1"
+            for_life = (
+                directly and entry(sess_options, config_entries.USE_BYTES_FOR_INITIALIZERS) == "1"
+            )
             snapshot = not view.c_contiguous or not (view.readonly or directly)
             self._borrow = view.readonly or for_life or snapshot
             buffer = view.tobytes() if snapshot or not view.nbytes else view.cast("B")

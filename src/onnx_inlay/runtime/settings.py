@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import onnxruntime as ort
 
 from onnx_inlay.ort.sessions import ONLY_FATAL, StockSession
-from onnx_inlay.runtime import entries
+from onnx_inlay.runtime import config_entries
 
 _LEVEL = "graph_optimization_level"
 _GRAPH_CHANGING_PROPERTIES = (_LEVEL, "use_deterministic_compute")
@@ -24,7 +24,7 @@ class Settings(NamedTuple):
             n for n, member in vars(ort.SessionOptions).items() if isinstance(member, property)
         ]
         values = {name: getattr(options or ort.SessionOptions(), name) for name in names}
-        found = ((name, entry(options, name)) for name in (entries.KNOWN if options else ()))
+        found = ((name, entry(options, name)) for name in (config_entries.KNOWN if options else ()))
         return cls(
             {name: getattr(value, "value", value) for name, value in values.items()},
             {name: value for name, value in found if value},
@@ -47,7 +47,9 @@ class Settings(NamedTuple):
     def graph_changing(self) -> Self:
         return self._replace(
             properties={name: self.properties[name] for name in _GRAPH_CHANGING_PROPERTIES},
-            entries={n: value for n, value in self.entries.items() if n in entries.GRAPH_CHANGING},
+            entries={
+                n: value for n, value in self.entries.items() if n in config_entries.GRAPH_CHANGING
+            },
         )
 
     def options(self) -> Any:

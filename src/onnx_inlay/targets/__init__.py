@@ -1,12 +1,12 @@
-"""Accelerators. Each has a folder, and nothing outside that folder knows its maker."""
+"""Accelerators. Each has a folder, and the compiler and the loader know only the protocols."""
 
 from collections.abc import Mapping
 
 from onnx_inlay.errors import TargetError
-from onnx_inlay.targets.protocol import Target
+from onnx_inlay.targets.abilities import Loads
 
 
-def target_named(name: str, soc: str, options: Mapping[str, str] | None = None) -> Target:
+def target_named(name: str, soc: str, options: Mapping[str, str] | None = None) -> Loads:
     """The target that an artifact records."""
     if name == "qnn":
         from onnx_inlay.targets.qnn import Qnn

@@ -1,9 +1,9 @@
 """All that the compiler asks of a target: in child processes, and never twice."""
 
+import contextlib
 import logging
 import platform
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from onnx_inlay.isolation import ChildError, Workers
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.storage.store import Store, key
+from onnx_inlay.targets.abilities import Advises, Estimate, Estimates, Loads, SharesWeights
 from onnx_inlay.targets.protocol import Group, Host, Target
 
 _T = TypeVar("_T")
@@ -41,8 +42,8 @@ class Npu:
         self._unused = Workers(timeout)
         self._partitions: dict[str, str] = {}
         self._threads = ThreadPoolExecutor(jobs)
-        self._failed_builds: dict[str, ChildError] = {}
-        self._failure_repeated = False
+        self._failures: dict[tuple[str, str], ChildError] = {}
+        self._expects_failures = False
         self._host: Future[Host] = self._threads.submit(self._check)
 
     def close(self) -> None:
@@ -62,17 +63,18 @@ class Npu:
 
     def refuse_another_chip(self) -> None:
         """A device builds for its own chip, whichever it is told."""
-        own = self._workers.call(self.target.own_chip) if self.host() == "npu" else None
+        if not (isinstance(self.target, Loads) and self.host() == "npu"):
+            return
+        own = self._workers.call(self.target.own_chip)
         if own not in (None, self.target.soc):
             raise TargetError(
                 f"this device builds only for its own chip, {own}, and not for {self.target.soc}. "
                 f"Pass --soc {own}, or compile on an x86-64 machine."
             )
 
-    def misfit(self) -> str | None:
-        return self._workers.call(self.target.misfit, {}) if self.host() == "npu" else None
-
     def computes_floats(self) -> bool:
+        if not isinstance(self.target, Advises):
+            return True
         ask = partial(self._unused.call, self.target.computes_floats)
         return bool(cache.noted(self._store, self.key("floats"), ask))
 
@@ -92,7 +94,15 @@ class Npu:
         def ask() -> list[Any]:
             return _plain(self._twice(self._unused.call, self.target.survey, piece.skeleton))
 
-        return _in_graph(cache.noted(self._store, self.key("survey", piece.digest), ask), piece)
+        with self._failing_once("survey", piece):
+            return _in_graph(cache.noted(self._store, self.key("survey", piece.digest), ask), piece)
+
+    def estimate(self, piece: Piece) -> Estimate:
+        assert isinstance(self.target, Estimates)
+        ask = partial(self._twice, self._workers.call, self.target.estimate, piece.skeleton)
+        with self._failing_once("estimate", piece):
+            found = Estimate(*cache.noted(self._store, self.key("estimate", piece.digest), ask))
+        return found._replace(uncosted_nodes=[piece.nodes[n] for n in found.uncosted_nodes])
 
     def build(self, piece: Piece) -> Built:
         """For a trial."""
@@ -107,29 +117,22 @@ class Npu:
         return built
 
     def _build(self, piece: Piece, name: str, call: Callable[..., Any]) -> Built:
-        if piece.digest in self._failed_builds:
-            raise self._failed_builds[piece.digest]
-
         def make(folder: Path) -> list[Any]:
             return _plain(self._twice(call, self.target.build, piece.skeleton, folder / _BUILT))
 
         label = f"{len(piece.nodes)} nodes for {self.target.soc}"
-        try:
+        with self._failing_once("build", piece):
             entry = cache.entry(self._store, name, label, make)
-        except ChildError as error:
-            self._failed_builds[piece.digest] = error
-            raise
         return read_built(entry.folder / _BUILT, piece, _in_graph(entry.data, piece))
 
     def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
         return self._twice(self._workers.call, self.target.run, model, feeds)
 
-    def run_afresh(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
-        return self.call_afresh(self.target.run, model, feeds)
-
     def build_together(
         self, pieces: Sequence[Piece], outputs: Sequence[Path], feeds: Sequence[Sequence[Feed]]
     ) -> list[list[Feed]]:
+        if not isinstance(self.target, SharesWeights):
+            raise ChildError("error", f"the {self.target.name} target has no way to")
         skeletons = [piece.skeleton for piece in pieces]
         try:
             return self.call_afresh(self.target.build_together, skeletons, outputs, feeds)
@@ -144,25 +147,35 @@ class Npu:
         """Name something in the cache that depends on the target's software."""
         return key(kind, self._software, *parts)
 
-    def _twice(self, call: Callable[..., _R], method: Callable[..., _R], *args: object) -> _R:
-        """A failure is blamed on a model only if it repeats.
+    @contextlib.contextmanager
+    def expecting_failures(self) -> Iterator[None]:
+        """For the search for a failure's cause, while no other thread works."""
+        before, self._expects_failures = self._expects_failures, True
+        try:
+            yield
+        finally:
+            self._expects_failures = before
 
-        Once one has, a search for its cause follows, whose failures are expected.
-        """
-        started = time.monotonic()
+    @contextlib.contextmanager
+    def _failing_once(self, step: str, piece: Piece) -> Iterator[None]:
+        """A failure is remembered for this compile, and never on disk."""
+        if (step, piece.digest) in self._failures:
+            raise self._failures[step, piece.digest]
+        try:
+            yield
+        except ChildError as error:
+            self._failures[step, piece.digest] = error
+            raise
+
+    def _twice(self, call: Callable[..., _R], method: Callable[..., _R], *args: object) -> _R:
+        """A failure is blamed on a model only if it repeats."""
         try:
             return call(method, *args)
         except ChildError as error:
-            if error.kind == "timeout" or self._failure_repeated:
+            if error.kind == "timeout" or self._expects_failures:
                 raise
             _log.info("trying again after: %s", plain_message(error))
-        finally:
-            _log.debug("%s took %.2f s", method.__name__, time.monotonic() - started)
-        try:
-            return call(method, *args)
-        except ChildError:
-            self._failure_repeated = True
-            raise
+        return call(method, *args)
 
     def _check(self) -> Host:
         name = self.key("host", platform.node())

@@ -1,6 +1,7 @@
 """The prepared model, indexed for the questions that the compiler asks of it."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from onnx_inlay.formats.schema import ModelProto, NodeProto, Shape, ValueInfoPro
 from onnx_inlay.formats.source import Skeleton
 
 QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
+_QUANTISED_OP = re.compile("uantizeLinear|^QLinear|^QGemm|Integer")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
@@ -133,6 +135,11 @@ class Graph:
     def successors(self, node: int) -> list[int]:
         return [reader for name in self.writes[node] for reader in self.consumers.get(name, ())]
 
+    def touching(self, name: str) -> list[int]:
+        """The node that writes a value, and those that read it."""
+        maker = [self.producer[name]] if name in self.producer else []
+        return maker + self.consumers.get(name, [])
+
     def reach(self, nodes: Iterable[int], step: Callable[[int], Iterable[int]]) -> set[int]:
         """These nodes, and all that any number of steps lead to."""
         found = set(nodes)
@@ -148,6 +155,16 @@ class Graph:
 
     def is_qdq(self, node: int) -> bool:
         return self.nodes[node].op_type in (QUANTISE, DEQUANTISE)
+
+    def is_quantised(self, name: str) -> bool:
+        """Does this value hold integers that stand for real numbers?"""
+        dtype, near = self.values[name].dtype, (self.nodes[n].op_type for n in self.touching(name))
+        return dtype.kind in "iu" and any(map(_QUANTISED_OP.search, near))
+
+    def quantises_activations(self, nodes: Iterable[int]) -> bool:
+        """And not only weights."""
+        names = (name for node in nodes for name in (*self.reads[node], *self.writes[node]))
+        return any(self.is_quantised(name) for name in names if not self.is_constant(name))
 
     def centre(self, nodes: Iterable[int]) -> int:
         """The node that a unit is named after."""

@@ -7,6 +7,7 @@ from typing import TypeVar
 from onnx_inlay.compiler.ir.graph import Graph
 
 _T = TypeVar("_T")
+_Part = TypeVar("_Part", bound=Sequence[int])
 Copy = dict[int, int]
 """The counterpart of each node of a pattern."""
 
@@ -57,17 +58,16 @@ def likeness(graph: Graph, nodes: Iterable[int]) -> Hashable:
     )
 
 
-def by_kind(graph: Graph, parts: Iterable[Sequence[int]]) -> list[list[Sequence[int]]]:
+def by_kind(graph: Graph, parts: Iterable[_Part]) -> list[list[_Part]]:
     """Sort parts into those that have the same ops, settings and shapes."""
-    kinds: dict[Hashable, list[Sequence[int]]] = {}
+    kinds: dict[Hashable, list[_Part]] = {}
     for part in parts:
         values = (graph.values[name] for node in part for name in graph.reads[node])
         settings = (graph.initializers.get(name) for node in part for name in graph.reads[node])
         scalars = tuple(t.raw_data for t in settings if t is not None and len(t.raw_data) <= 16)
         plain = scalars if not any(map(graph.is_qdq, part)) else ()
-        kinds.setdefault((*(kind_of(graph, node) for node in part), *values, plain), []).append(
-            part
-        )
+        kind = *(kind_of(graph, node) for node in part), *values, plain
+        kinds.setdefault(kind, []).append(part)
     return list(kinds.values())
 
 
@@ -99,9 +99,8 @@ def _next_reader(graph: Graph, pattern: set[int], copy: Copy) -> list[tuple[int,
         for reader in graph.successors(ours):
             if reader in pattern and reader not in copy:
                 unused = (node for node in graph.successors(theirs) if node not in copy.values())
-                return [(reader, n) for n in unused if kind_of(graph, n) == kind_of(graph, reader)][
-                    :1
-                ]
+                alike = [n for n in unused if kind_of(graph, n) == kind_of(graph, reader)]
+                return [(reader, n) for n in alike[:1]]
     return []
 
 

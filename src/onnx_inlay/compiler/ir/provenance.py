@@ -18,7 +18,7 @@ class SourceNode(NamedTuple):
 class Provenance:
     source: Sequence[SourceNode]
     origins: Mapping[str, Sequence[int]]
-    """The source nodes behind each prepared node, by its name."""
+    """The source nodes behind each prepared node, by its name, even once it is replaced."""
     folded: Mapping[int, int]
     """For a source node that left no work behind, a neighbour to list it with."""
 
@@ -40,6 +40,4 @@ class Provenance:
         for edit in edits:
             for added, replaced in edit.stands_for.items():
                 origins[added] = sorted({index for old in replaced for index in origins[old]})
-            for old in edit.removed:
-                del origins[old]
         return replace(self, origins=origins)

@@ -1,27 +1,27 @@
 """Turn a placement into partitions, and give back to the CPU those that do not pay."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE, Graph
 from onnx_inlay.compiler.ir.pieces import Piece, cut_out, labelled
-from onnx_inlay.compiler.job import Policy
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.placement import Placement
 from onnx_inlay.compiler.partition.scheduling import solve, whole_groups
 from onnx_inlay.compiler.partition.size_limit import split
 from onnx_inlay.compiler.prepare.prepared import Prepared
-from onnx_inlay.compiler.recipe import Demotion, Reason
+from onnx_inlay.compiler.recipe import Reason
+from onnx_inlay.compiler.request import Policy
 from onnx_inlay.errors import CompileError
 from onnx_inlay.solver import Turn
 
-_CYCLE = "keeping it whole would form a cycle through nodes outside it"
 
-
-class Cut(NamedTuple):
+@dataclass(frozen=True)
+class Cut:
     prepared: Prepared
     placement: Placement
     partitions: list[Turn]
@@ -32,6 +32,10 @@ class Cut(NamedTuple):
     @property
     def npu_partitions(self) -> list[list[int]]:
         return [turn.nodes for turn in self.partitions if turn.accelerated]
+
+    @cached_property
+    def on_npu(self) -> set[int]:
+        return {node for nodes in self.npu_partitions for node in nodes}
 
     def inside_fusions(self) -> set[str]:
         graph = self.prepared.graph
@@ -45,14 +49,6 @@ class Cut(NamedTuple):
         return [labelled(piece, [*map(self.prepared.label, piece.nodes)]) for piece in pieces]
 
 
-def cycles(graph: Graph, placement: Placement) -> Demotion | None:
-    """The groups that cannot stay whole."""
-    groups = whole_groups(graph, placement)
-    demoted = solve(graph, placement.accepted, groups, few_bytes=False).demoted
-    nodes = [node for index in demoted for node in groups[index]]
-    return Demotion(graph.names(nodes), _CYCLE) if nodes else None
-
-
 def cut(prepared: Prepared, placement: Placement, policy: Policy, devices: Devices) -> Cut:
     graph, on_cpu = prepared.graph, dict(placement.on_cpu)
     groups, live = whole_groups(graph, placement), set(graph.live)
@@ -61,21 +57,13 @@ def cut(prepared: Prepared, placement: Placement, policy: Policy, devices: Devic
         solved = solve(graph, live - on_cpu.keys(), groups)
         turns = (Turn(on_npu, sorted(live.intersection(nodes))) for on_npu, nodes in solved.turns)
         result = Cut(prepared, placement, [turn for turn in turns if turn.nodes], on_cpu)
-        given_back = _unpaid(graph, result.npu_partitions, policy, devices.cpu)
+        given_back = _not_worth_it(graph, result.npu_partitions, policy, devices.cpu)
         if not given_back:
-            limit = devices.npu.target.largest_context
-            return result._replace(partitions=_within(graph, result.partitions, groups, limit))
+            break
         on_cpu |= given_back
-
-
-def _within(
-    graph: Graph, turns: Sequence[Turn], groups: Sequence[list[int]], limit: int
-) -> list[Turn]:
-    return [
-        Turn(on_npu, part)
-        for on_npu, nodes in turns
-        for part in (split(graph, nodes, groups, limit) if on_npu else [nodes])
-    ]
+    within = partial(split, graph, groups=groups, limit=devices.npu.target.largest_context)
+    parts = ((npu, within(nodes) if npu else [nodes]) for npu, nodes in result.partitions)
+    return replace(result, partitions=[Turn(npu, part) for npu, some in parts for part in some])
 
 
 def _converters(graph: Graph, placement: Placement, on_cpu: Collection[int]) -> list[int]:
@@ -95,7 +83,7 @@ def _converters(graph: Graph, placement: Placement, on_cpu: Collection[int]) -> 
     return found
 
 
-def _unpaid(
+def _not_worth_it(
     graph: Graph, partitions: Sequence[list[int]], policy: Policy, cpu: Cpu
 ) -> Mapping[int, Reason]:
     idle = [nodes for nodes in partitions if not policy.keep_idle and not total_macs(graph, nodes)]

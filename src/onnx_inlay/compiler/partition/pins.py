@@ -11,7 +11,7 @@ from onnx_inlay.errors import InputError
 
 def pins(prepared: Prepared, patterns: Iterable[str]) -> list[Move]:
     """A pin on a call or an If holds for all that came out of it."""
-    graph, provenance, _ = prepared
+    graph, provenance = prepared.graph, prepared.provenance
     moves = []
     for pattern in patterns:
         named = {

@@ -1,7 +1,7 @@
 """Where each node may run."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnx_inlay.compiler.recipe import Reason
 from onnx_inlay.targets.protocol import Group
@@ -13,20 +13,17 @@ class Placement:
 
     accepted: Mapping[int, Group]
     on_cpu: Mapping[int, Reason]
-    exposed: Collection[str]
+    exposed: Collection[str] = ()
     """Values that pieces must output, so that the target cannot fuse across them."""
-    demoted: Mapping[Group, str]
-    in_float: Mapping[int, str]
+    demoted: Mapping[Group, str] = field(default_factory=dict)
+    in_float: Mapping[int, str] = field(default_factory=dict)
     """Why each of these nodes cannot run together with its Q and DQ nodes."""
-    refused_constants: Collection[str]
+    refused_constants: Collection[str] = ()
     """Values that keep their accepted readers off the target, until they are baked."""
 
     def groups(self, nodes: Iterable[int] | None = None) -> list[Group]:
         """The accepted groups that hold any of these nodes, in execution order."""
         return groups_of(self.accepted, self.accepted if nodes is None else nodes)
-
-    def still_accepted(self, nodes: Iterable[int]) -> list[int]:
-        return [node for node in nodes if node in self.accepted]
 
 
 def groups_of(accepted: Mapping[int, Group], nodes: Iterable[int]) -> list[Group]:

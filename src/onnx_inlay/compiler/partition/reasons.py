@@ -11,10 +11,12 @@ from onnx_inlay.feeds.interface import Sizes, free_dimension_error
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import BOOL, DOUBLE, ELEMENTS, INT64, STRING
 from onnx_inlay.formats.schema import AttributeProto
+from onnx_inlay.targets.abilities import Advises, takes_attention
 from onnx_inlay.targets.protocol import Target
 
 REPAIRED = "repaired"
 _OUTSIDE = "Take {} out of the model, and compute it before or after."
+_PARTICULARS = re.compile(r"(?<=[^A-Za-z])\d[\d,.]*|'[^']*'|`[^`]*[^A-Za-z`][^`]*`")
 _MOST_SHOWN = 6
 _LARGEST_SWITCH = 8
 
@@ -54,28 +56,33 @@ FOLLOWS_A_REPAIR = Reason(
 FOR_ACCURACY = Reason("it is among the largest sources of error", "Lower --min-snr.")
 
 
+def gist(reason: Reason) -> str:
+    """Without the sizes, scores and tensors' names in which the words for one cause differ."""
+    return _PARTICULARS.sub("", reason.cause)
+
+
 def imprecise(fault: str) -> Reason:
     step = "Keep these values under 2,048, or compute them outside the model and pass them in."
-    return Reason(f"moved by a repair: {fault}", step, kind=REPAIRED)
+    return Reason(f"moved by a repair: {fault}", step, family=REPAIRED)
 
 
 def must_be_quantised(soc: str) -> Reason:
     return Reason(
         f"{soc} has no float arithmetic, so the model must be quantised",
         "Quantise it to QDQ with onnxruntime.quantization, or pass --soc for a chip with fp16.",
-        kind="no floats",
+        family="no floats",
     )
 
 
 def pinned(pattern: str) -> Reason:
-    return Reason(f"pinned by --cpu {pattern}", "Drop that flag.", kind=pattern)
+    return Reason(f"pinned by --cpu {pattern}", "Drop that flag.", family=pattern)
 
 
 def repaired(fault: str) -> Reason:
     return Reason(
         f"moved by a repair: {fault}",
         "Pass --save-failures DIR, and report the model that it writes to the plugin's makers.",
-        kind=REPAIRED,
+        family=REPAIRED,
     )
 
 
@@ -84,11 +91,11 @@ def refused(graph: Graph, node: int, refusal: str, target: Target) -> Reason:
     op_type = graph.nodes[node].op_type
     values = [graph.values[name] for name in (*graph.reads[node], *graph.writes[node])]
     data = values[0]
-    objection = target.objection(refusal)
+    objection = target.objection(refusal) if isinstance(target, Advises) else "other"
     variable = [
         name for name in graph.nodes[node].input[1:] if name and not graph.is_constant(name)
     ]
-    if op_type == "GroupQueryAttention" and not target.takes_attention:
+    if op_type == "GroupQueryAttention" and not takes_attention(target):
         step = "Pass --attention npu. A long cache then takes the NPU's memory, and may be slower."
     elif objection == "op":
         step = _OUTSIDE.format(op_type)
@@ -140,7 +147,7 @@ def ineligible(prepared: Prepared, sizes: Sizes) -> dict[int, Reason]:
                 f"its shape follows a free dimension of input {root!r}",
                 "Give that dimension a size with --dim or --shape.",
                 root=first_reader.setdefault(root, index),
-                kind="free dimension",
+                family="free dimension",
             )
         elif unfixed:
             start = " ".join(
@@ -150,7 +157,7 @@ def ineligible(prepared: Prepared, sizes: Sizes) -> dict[int, Reason]:
                 f"its shape depends on the data, from {start} on",
                 "Pad that node's output to a fixed size, or export the rest as a model of its own.",
                 root=root,
-                kind="data-dependent shape",
+                family="data-dependent shape",
             )
     return reasons
 
@@ -208,12 +215,8 @@ def frozen_caches(graph: Graph) -> list[str]:
         for name in graph.reads[maker] if op_type == "Concat" or "Attention" in op_type else ():
             before = graph.values[name].dims
             changes = [b - a for a, b in zip(before, after, strict=False) if a != b]
-            is_cache = (
-                name in inputs
-                and len(before) == len(after) > 2
-                and re.search("past|cache|kv", name)
-            )
-            if is_cache and len(changes) == 1 and changes[0] > 0:
+            is_cache = name in inputs and re.search("past|cache|kv", name)
+            if is_cache and len(before) == len(after) > 2 and len(changes) == 1 and changes[0] > 0:
                 return [
                     f"The cache {name!r} grows with each token, but is compiled at one length, so "
                     "this serves one position. Compile its genai folder, with --context."

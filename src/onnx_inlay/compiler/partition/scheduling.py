@@ -40,3 +40,10 @@ def whole_groups(graph: Graph, placement: Placement) -> list[list[int]]:
 
 def partition_count(graph: Graph, placement: Placement, on_npu: Collection[int]) -> int:
     return solve(graph, on_npu, whole_groups(graph, placement), few_bytes=False).partition_count
+
+
+def cycles(graph: Graph, placement: Placement) -> list[int]:
+    """The nodes of the groups that cannot stay whole."""
+    groups = whole_groups(graph, placement)
+    demoted = solve(graph, placement.accepted, groups, few_bytes=False).demoted
+    return [node for index in demoted for node in groups[index]]

@@ -1,6 +1,6 @@
 """Ask the target what it runs, and ask again whenever a decision takes a group apart."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -10,11 +10,13 @@ from onnx_inlay.compiler.ir.pieces import side_by_side
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.batches import batches, near_the_end
 from onnx_inlay.compiler.partition.placement import Placement, groups_of
-from onnx_inlay.compiler.recipe import Decision, Move, Reason
+from onnx_inlay.compiler.partition.scheduling import cycles
+from onnx_inlay.compiler.recipe import Demotion, Move, Reason
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.targets.protocol import Group
 
+_CYCLE = "keeping it whole would form a cycle through nodes outside it"
 _WORTH_BAKING = 1 << 18
 """Bytes. A larger quantised weight is not stored in float just for a second chance."""
 
@@ -23,26 +25,27 @@ class SurveyError(Exception):
     """The target failed when it was shown these parts, each cut off from the others."""
 
     def __init__(self, parts: Sequence[Sequence[int]], cause: ChildError) -> None:
-        super().__init__(f"surveying it failed: {plain_message(cause)}")
+        super().__init__(plain_message(cause))
         self.parts = parts
+
+    def presumed(self, graph: Graph) -> Placement:
+        """As if it had accepted each unit that it was shown, so that the cause can be sought."""
+        groups = [Group(tuple(unit)) for part in self.parts for unit in graph.units(part)]
+        accepted = {node: group for group in groups for node in group.nodes}
+        others = (node for node in graph.live if node not in accepted)
+        return Placement(accepted, dict.fromkeys(others, reasons.UNMENTIONED))
 
 
 def survey(
-    graph: Graph, ineligible: Mapping[int, Reason], decisions: Sequence[Decision], npu: Npu
+    graph: Graph, ineligible: Mapping[int, Reason], decisions: Sequence[Move | Demotion], npu: Npu
 ) -> Placement:
     unasked = dict(ineligible)
     for move in decisions:
         if isinstance(move, Move) and move.unasked:
             unasked |= dict.fromkeys(graph.named(move.nodes), move.reason)
-    draft = _Draft(graph, npu, Placement({}, unasked, (), {}, {}, ()))
+    draft = _Draft(graph, npu, unasked)
     draft.ask_about_everything()
-    first = draft.placement()
-    # A weight is not stored in float just because a decision took its fusion apart.
-    return replace(amend(graph, first, decisions, npu), refused_constants=first.refused_constants)
-
-
-def amend(graph: Graph, placement: Placement, decisions: Iterable[Decision], npu: Npu) -> Placement:
-    draft = _Draft(graph, npu, placement)
+    refused_constants = set(draft.placement().refused_constants)
     for decision in decisions:
         nodes = graph.named(decision.nodes)
         if isinstance(decision, Move):
@@ -51,7 +54,10 @@ def amend(graph: Graph, placement: Placement, decisions: Iterable[Decision], npu
             draft.demote(nodes, decision.why)
             if decision.keep_apart:
                 draft.keep_apart(nodes)
-    return draft.placement()
+    while in_cycles := cycles(graph, draft.placement()):
+        draft.demote(in_cycles, _CYCLE)
+    # A weight is not stored in float just because a decision took its fusion apart.
+    return replace(draft.placement(), refused_constants=refused_constants)
 
 
 def _is_float_op(graph: Graph, nodes: Sequence[int]) -> bool:
@@ -62,24 +68,17 @@ def _is_float_op(graph: Graph, nodes: Sequence[int]) -> bool:
 class _Draft:
     """A placement while it is being worked out."""
 
-    def __init__(self, graph: Graph, npu: Npu, start: Placement) -> None:
-        self._graph, self._npu = graph, npu
-        self._accepted = dict(start.accepted)
-        self._on_cpu = dict(start.on_cpu)
-        self._exposed = set(start.exposed)
-        self._demoted = dict(start.demoted)
-        self._in_float = dict(start.in_float)
-        self._refused_constants = set(start.refused_constants)
+    def __init__(self, graph: Graph, npu: Npu, unasked: Mapping[int, Reason]) -> None:
+        self._graph, self._npu, self._on_cpu = graph, npu, dict(unasked)
+        self._accepted: dict[int, Group] = {}
+        self._exposed: set[str] = set()
+        self._demoted: dict[Group, str] = {}
+        self._in_float: dict[int, str] = {}
+        self._refused_constants: set[str] = set()
 
     def placement(self) -> Placement:
-        return Placement(
-            self._accepted,
-            self._on_cpu,
-            self._exposed,
-            self._demoted,
-            self._in_float,
-            self._refused_constants,
-        )
+        fusing = self._exposed, self._demoted, self._in_float
+        return Placement(self._accepted, self._on_cpu, *fusing, self._refused_constants)
 
     def ask_about_everything(self) -> None:
         graph, unasked = self._graph, set(self._on_cpu)
@@ -134,7 +133,7 @@ class _Draft:
     def _try_in_float(self, units: Sequence[list[int]]) -> None:
         """A refused unit may still run as a float op, with its Q and DQ nodes apart from it."""
         graph = self._graph
-        alone = _Draft(graph, self._npu, Placement({}, {}, (), {}, {}, ()))
+        alone = _Draft(graph, self._npu, {})
         alone._ask([[node] for unit in units for node in unit])
         for name in alone._refused_constants:
             if graph.values[name].size <= _WORTH_BAKING:

@@ -102,10 +102,7 @@ def _writers_in_branches(graph: GraphProto) -> Iterator[tuple[str, _Writer]]:
                 zip((value.name for value in branch.g.output), node.output, strict=False)
             )
             plain = (inner for inner in branch.g.node if inner.op_type != "If")
-            own = [
-                (v, _Writer(inner, (node.name, branch.name)))
-                for inner in plain
-                for v in inner.output
-            ]
+            place = node.name, branch.name
+            own = [(value, _Writer(inner, place)) for inner in plain for value in inner.output]
             for value, writer in (*own, *_writers_in_branches(branch.g)):
                 yield aliases.get(value, value), writer

@@ -6,7 +6,7 @@ from itertools import islice
 
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.graph import Graph
-from onnx_inlay.compiler.job import Job
+from onnx_inlay.compiler.request import Job
 from onnx_inlay.feeds.seeded import UnseedableError, candidate_feeds
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.source import Skeleton

@@ -86,14 +86,8 @@ def write_prepared(
     (folder / MODEL).write_bytes(model.SerializeToString())
     provenance = trace(source_nodes, labelled, Graph(model, folder, values, digests))
     traced = {"origins": provenance.origins, "folded": list(provenance.folded.items())}
-    return {
-        "values": values,
-        "digests": digests,
-        "notes": notes,
-        "places": places,
-        "source": source_nodes,
-        **traced,
-    }
+    described = {"values": values, "digests": digests, "notes": notes, "places": places}
+    return described | traced | {"source": source_nodes}
 
 
 def _refusal(model: ModelProto, folder: Path) -> str | None:

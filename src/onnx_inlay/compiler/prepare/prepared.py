@@ -1,24 +1,25 @@
 """Get a model's prepared form, from the cache where possible."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnxruntime as ort
 
 from onnx_inlay.compiler.execution import cache
 from onnx_inlay.compiler.execution.cpu import Cpu
-from onnx_inlay.compiler.ir.edits import edited
+from onnx_inlay.compiler.ir.edits import Edit
 from onnx_inlay.compiler.ir.graph import Graph, Value
 from onnx_inlay.compiler.ir.provenance import Provenance, SourceNode
-from onnx_inlay.compiler.job import Job
 from onnx_inlay.compiler.prepare.bodies import count_bodies
 from onnx_inlay.compiler.prepare.observed_sizes import observe_sizes
 from onnx_inlay.compiler.prepare.passes import MODEL, write_prepared
 from onnx_inlay.compiler.prepare.weights import locate
-from onnx_inlay.compiler.recipe import Recipe
+from onnx_inlay.compiler.recipe import Recipe, Rewrite
+from onnx_inlay.compiler.request import Job
 from onnx_inlay.errors import ModelError
 from onnx_inlay.feeds.interface import Sizes
 from onnx_inlay.formats import schema
@@ -31,10 +32,27 @@ _LAYOUT = 2
 """Of what an entry holds."""
 
 
-class Prepared(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Prepared:
     graph: Graph
     provenance: Provenance
     notes: list[str]
+    edits: Mapping[Rewrite, Edit] = field(default_factory=dict)
+    """Those that the graph has had, in order."""
+
+    def after(self, edits: Mapping[Rewrite, Edit], graph: Graph) -> "Prepared":
+        return Prepared(graph, self.provenance.after(edits.values()), self.notes, edits)
+
+    @cached_property
+    def makers(self) -> dict[str, Rewrite]:
+        """The rewrite that added each node that is not the source's."""
+        return {name: rewrite for rewrite, edit in self.edits.items() for name in edit.stands_for}
+
+    def lineage(self, name: str) -> Iterator[Rewrite]:
+        """The rewrite that added a node, then the one that added what it replaced, and so on."""
+        while name in self.makers:
+            yield self.makers[name]
+            name = self.makers[name].anchor
 
     def user_nodes(self, nodes: Iterable[int]) -> list[str]:
         return self.provenance.names(self.graph.names(nodes))
@@ -45,28 +63,26 @@ class Prepared(NamedTuple):
 
 
 class Preparer:
-    """Keeps its latest results, as most revisions of a recipe leave the graph alone."""
+    """Keeps its latest result, as most revisions of a recipe leave it alone."""
 
     def __init__(self, job: Job, store: Store, cpu: Cpu) -> None:
         self._job, self._store, self._cpu = job, store, cpu
-        self._plain: tuple[object, Prepared] | None = None
-        self._rewritten: tuple[object, Prepared] | None = None
+        self._latest: tuple[object, Prepared] | None = None
 
-    def prepare(self, recipe: Recipe) -> Prepared | Recipe:
+    def prepare(self, recipe: Recipe) -> Prepared:
+        """Without the recipe's rewrites."""
         choices = recipe.sizes, recipe.baked, recipe.as_written
-        if self._plain is None or self._plain[0] != choices:
-            try:
-                self._plain = choices, self._from_cache(choices)
-            except ChildError as error:
-                return _plainer(self._job, recipe, error)
-        graph, provenance, notes = plain = self._plain[1]
-        if not recipe.rewrites:
-            return plain
-        if self._rewritten is None or self._rewritten[0] != (choices, recipe.rewrites):
-            edits = [rewrite.edit for rewrite in recipe.rewrites]
-            rewritten = Prepared(edited(graph, edits), provenance.after(edits), notes)
-            self._rewritten = (choices, recipe.rewrites), rewritten
-        return self._rewritten[1]
+        if self._latest is None or self._latest[0] != choices:
+            self._latest = choices, self._from_cache(choices)
+        return self._latest[1]
+
+    def workable(self, recipe: Recipe) -> Recipe:
+        """This recipe, or the nearest that can be prepared."""
+        try:
+            self.prepare(recipe)
+        except ChildError as error:
+            return self.workable(_plainer(self._job, recipe, error))
+        return recipe
 
     def _from_cache(self, choices: tuple[object, ...]) -> Prepared:
         job, source = self._job, self._job.source

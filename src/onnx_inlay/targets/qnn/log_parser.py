@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from onnx_inlay.targets.protocol import Group, Objection, node_position
+from onnx_inlay.targets.abilities import Objection
+from onnx_inlay.targets.protocol import Group, node_position
 
 _PASS = re.compile(r"GetCapability pass (\d)")
 _VERDICT = re.compile(r"Validation (PASSED|FAILED) for \d+ nodes in (\S+)")

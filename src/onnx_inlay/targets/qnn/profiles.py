@@ -2,12 +2,15 @@
 
 import csv
 import re
+from collections import Counter
 from pathlib import Path
 from statistics import fmean
 
 from onnx_inlay.errors import InputError
-from onnx_inlay.targets.protocol import Timing
+from onnx_inlay.targets.abilities import Estimate, Timing
 
+_TIME = "Simulated (Accelerator exec time us)"
+_UNCOSTED = "Missing Ops (Number of Ops with no Costs associated)"
 _CURE = (
     "Run the artifact with the provider options profiling_level=detailed and profiling_file_path."
 )
@@ -30,3 +33,17 @@ def read_profile(path: Path) -> list[Timing]:
         Timing(re.sub(r"[: ]OpId_\d+.*", "", event), fmean(runs), unit)
         for (event, unit), runs in times.items()
     ]
+
+
+def read_estimate(path: Path) -> Estimate:
+    """The compiler writes it while it builds. Each op with no cost has a row of its own."""
+    totals: Counter[str] = Counter()
+    with path.open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file):
+            totals[row["Event Identifier"]] += round(float(row["Time"]))
+    if _TIME not in totals:
+        raise RuntimeError("the plugin's profile holds no estimate")
+    spilt = totals["Intermediate Fill"] + totals["Intermediate Spill"]
+    named = (re.search(r"inlay_node_(\d+)_.* : OpId_", event) for event in totals)
+    nodes = sorted({int(found[1]) for found in named if found})
+    return Estimate(totals[_TIME], spilt, totals[_UNCOSTED], nodes)

@@ -1,4 +1,4 @@
-"""The `Target` protocol on the real plugin."""
+"""The `Target` protocol, with every ability, on the real plugin."""
 
 import contextlib
 import copy
@@ -23,12 +23,21 @@ from onnx_inlay.ort.sessions import (
     quiet_options,
     run_feeds,
 )
-from onnx_inlay.targets.protocol import Arithmetic, Group, Host, Objection, ProviderOptions, Timing
+from onnx_inlay.targets.abilities import (
+    DeviceTime,
+    Estimate,
+    Objection,
+    ProviderOptions,
+    Timing,
+    Workload,
+)
+from onnx_inlay.targets.protocol import Arithmetic, Group, Host
 from onnx_inlay.targets.qnn import log_parser, plugin, provider_options
 from onnx_inlay.targets.qnn.chips import KNOWN_CHIPS, find_chip
+from onnx_inlay.targets.qnn.kernel_errors import KERNEL_ERRORS
 
 if TYPE_CHECKING:
-    from onnx_inlay.formats.schema import NodeProto
+    from onnx_inlay.formats.schema import ModelProto
 
 _VERBOSE, _ERROR = 0, 3
 
@@ -42,10 +51,13 @@ class Qnn:
     """
 
     name = "qnn"
-    arithmetic = Arithmetic("fp16", "float16", largest_integer=2**31 - 1, weight_bits=8)
+    arithmetic = Arithmetic(
+        "fp16", "float16", 2**31 - 1, weight_bits=8, kernel_errors=KERNEL_ERRORS
+    )
     highest_rank = 5
     largest_context = 3 << 30  # a context must fit in about 3.5 GB, its own buffers included
     takes_attention = False
+    reference_chip = "QCS9075"  # one of the few that Qualcomm's compiler has a model of time for
 
     def __init__(self, soc: str | int, options: Mapping[str, object] | None = None) -> None:
         self._chip = find_chip(soc)
@@ -156,17 +168,37 @@ class Qnn:
                 sessions.append(open_stock(piece.model, options))
         return [run_feeds(session, own) for session, own in zip(sessions, feeds, strict=True)]
 
-    def join(self, contexts: Sequence["NodeProto"]) -> str | None:
-        from onnx_inlay.targets.qnn import spill_fill
+    def estimate(self, piece: Skeleton) -> Estimate:
+        from onnx_inlay.targets.qnn.profiles import read_estimate
 
-        return spill_fill.join(contexts)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            settings = {
+                "soc_model": str(find_chip(self.reference_chip).number),
+                "profiling_level": "detailed",
+                "profiling_file_path": str(profile := Path(folder, "profile.csv")),
+                "enable_htp_prepare_only": "1",
+            }
+            with self._saving(piece, Path(folder, "piece.onnx"), 0, **settings) as options:
+                options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+                open_stock(piece.model, options)
+            return read_estimate(profile)
+
+    def device_time(self, work: Workload) -> DeviceTime | None:
+        from onnx_inlay.targets.qnn.device_times import FITS
+
+        return FITS[self.soc].time_for(work) if self.soc in FITS else None
+
+    def adjust(self, artifact: "ModelProto", pieces: Sequence["ModelProto"]) -> str | None:
+        from onnx_inlay.targets.qnn import workarounds
+
+        return workarounds.adjust(artifact, pieces)
 
     def loadable(self, artifact: bytes) -> bytes:
         if artifact.count(b"EPContext") < 2 or self.on_a_device():
             return artifact
-        from onnx_inlay.targets.qnn import spill_fill
+        from onnx_inlay.targets.qnn import workarounds
 
-        return spill_fill.without_sharing(artifact)
+        return workarounds.without_spill_fill(artifact)
 
     def read_profile(self, path: Path) -> list[Timing]:
         from onnx_inlay.targets.qnn.profiles import read_profile

@@ -1,0 +1,120 @@
+"""Find the values that come near either end of the target's floats."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnx_inlay.compiler.ir import ops
+from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.ir.patterns import kind_of
+from onnx_inlay.compiler.partition.cut import Cut
+from onnx_inlay.compiler.partition.placement import Placement
+from onnx_inlay.feeds.seeded import scalar
+from onnx_inlay.targets.protocol import Arithmetic
+
+HEADROOM = 4
+"""A value within this factor of a limit on the given feeds will pass it on another."""
+_HEADROOM_OF_SQUARES = 64
+"""That factor squared, and as much again for the sum that follows."""
+
+
+class Range(NamedTuple):
+    """Of a value's finite elements, over all feeds."""
+
+    low: float
+    high: float
+    quietest_row: float
+    """The smallest peak of any row that is not all zeros."""
+
+    @property
+    def peak(self) -> float:
+        return max(self.high, -self.low)
+
+
+def range_of(arrays: Sequence[Any]) -> Range:
+    low, high, quietest = 0.0, 0.0, float("inf")
+    for array in (array for array in arrays if array.size):
+        finite = np.atleast_1d(np.where(np.isfinite(array), array, 0))
+        low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+        rows = abs(finite).max(axis=-1)
+        quietest = min(quietest, float(np.min(rows[rows > 0], initial=np.inf)))
+    return Range(low, high, quietest)
+
+
+def held_as_floats(graph: Graph, placement: Placement) -> list[str]:
+    """The values that the target reads or writes as floats. Those inside a fusion never exist."""
+    sides = (side for group in placement.groups() for side in graph.boundary(group.nodes))
+    floats = (name for side in sides for name in side if graph.values[name].is_float)
+    return [n for n in dict.fromkeys(floats) if not graph.is_qdq(graph.touching(n)[0])]
+
+
+def too_large(found: Range, arithmetic: Arithmetic) -> bool:
+    return found.peak > arithmetic.largest / HEADROOM
+
+
+def is_mask(found: Range, arithmetic: Arithmetic) -> bool:
+    """Are its only large values negative, as those that stand for minus infinity are?"""
+    return found.high < arithmetic.largest / HEADROOM < -found.low
+
+
+def too_small(found: Range, arithmetic: Arithmetic) -> bool:
+    return 0 < found.peak < arithmetic.smallest_normal * HEADROOM
+
+
+def strains(
+    graph: Graph, nodes: Iterable[int], ranges: Mapping[str, Range], arithmetic: Arithmetic
+) -> dict[int, str]:
+    """Where one layer's squares strain the floats, another's will on other inputs."""
+    whys = {node: _strain(graph, node, ranges, arithmetic) for node in sorted(nodes)}
+    squares = {node: kind_of(graph, node) for node in whys if power_of_squares(graph, node)}
+    strained = {kind for node, kind in squares.items() if whys[node]}
+    for node in (node for node, kind in squares.items() if kind in strained and not whys[node]):
+        whys[node] = f"the same squares strain {arithmetic.name} elsewhere in the model"
+    return {node: why for node, why in whys.items() if why}
+
+
+def warnings(cut: Cut, ranges: Mapping[str, Range], arithmetic: Arithmetic, cure: str) -> list[str]:
+    """For the large values that no rule cured. Masks are meant to be so."""
+    graph = cut.prepared.graph
+    found = {
+        n: ranges.get(graph.writes[n][0]) for n in strains(graph, cut.on_npu, ranges, arithmetic)
+    }
+    large = {n: each for n, each in found.items() if each and too_large(each, arithmetic)}
+    peaks = {n: each.peak for n, each in large.items() if not is_mask(each, arithmetic)}
+    if not peaks:
+        return []
+    names = cut.prepared.user_nodes(sorted(peaks, key=peaks.__getitem__, reverse=True))
+    others = f" and {len(names) - 1} more" if names[1:] else ""
+    return [
+        f"Values reach {max(peaks.values()):.3g} at {names[0]}{others}, and {arithmetic.name} "
+        f"ends at {arithmetic.largest:g}. Verify with your largest inputs, or {cure}."
+    ]
+
+
+def _strain(
+    graph: Graph, node: int, ranges: Mapping[str, Range], arithmetic: Arithmetic
+) -> str | None:
+    """How what this node writes strains the target's floats, if it does."""
+    name = graph.writes[node][0]
+    readers = {graph.nodes[reader].op_type for reader in graph.consumers.get(name, ())}
+    if name not in ranges or (readers and readers <= ops.SATURATING):
+        return None
+    found = ranges[name]
+    large, small = too_large(found, arithmetic), too_small(found, arithmetic)
+    if power := power_of_squares(graph, node):
+        large |= found.peak**power > arithmetic.largest / _HEADROOM_OF_SQUARES
+        small |= found.quietest_row**power < arithmetic.smallest_normal * _HEADROOM_OF_SQUARES / 4
+    if large:
+        return f"its values come near the largest that {arithmetic.name} holds, or pass it"
+    return f"its values come near the smallest that {arithmetic.name} holds" if small else None
+
+
+def power_of_squares(graph: Graph, node: int) -> int:
+    """The power of this node's result that is a square of its input, or zero."""
+    op_type, inputs = graph.nodes[node].op_type, graph.nodes[node].input
+    if op_type == "Pow":
+        return int(scalar(graph.initializers.get(inputs[1])) == 2)
+    if op_type == "Mul":
+        return int(inputs[0] == inputs[1])
+    return {"ReduceSumSquare": 1, "ReduceL2": 2}.get(op_type, 0)

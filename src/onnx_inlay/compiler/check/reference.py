@@ -1,0 +1,97 @@
+"""The values inside a prepared graph, as the CPU computes them for some feeds."""
+
+import contextlib
+import threading
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from onnx_inlay.compiler.check.noise_model import Noise, NoiseModel
+from onnx_inlay.compiler.execution.cpu import Cpu
+from onnx_inlay.compiler.ir.graph import Graph, is_random
+from onnx_inlay.compiler.ir.pieces import Piece, giving
+from onnx_inlay.formats.schema import AttributeProto, ModelProto, NodeProto, all_graphs, subgraphs
+from onnx_inlay.isolation import ChildError
+from onnx_inlay.ort.sessions import Feed
+
+_BUDGET = 256 << 20
+"""Bytes of values that are fetched in one run, and that are kept."""
+
+
+class Reference:
+    def __init__(
+        self, graph: Graph, feeds: Sequence[Feed], cpu: Cpu, *, eager: bool = True
+    ) -> None:
+        """`eager` fetches every value at the first call, if they fit."""
+        self.graph, self.feeds, self._cpu = graph, feeds, cpu
+        self._known = [dict(feed) for feed in feeds]
+        self._learning = threading.Lock()
+        written = (name for node in graph.live for name in graph.writes[node])
+        self._all = [name for name in written if eager and graph.values[name].is_array]
+
+    def values(self, names: Collection[str], *, eager: bool = True) -> list[Feed]:
+        with self._learning:
+            missing = {name for name in names for known in self._known if name not in known}
+            if missing and eager and self._all and self._bytes(self._all) <= _BUDGET:
+                missing.update(name for name in self._all if name not in self._known[0])
+            elif missing and self._bytes(self._known[0]) > _BUDGET:
+                self._known = [dict(feed) for feed in self.feeds]
+                missing = {name for name in names for feed in self.feeds if name not in feed}
+            if missing:
+                found = self._run(self._model(), sorted(missing), self.feeds)
+                for known, values in zip(self._known, found, strict=True):
+                    known |= values
+            return [{name: known[name] for name in names} for known in self._known]
+
+    def in_batches(self, names: Iterable[str]) -> Iterator[list[Feed]]:
+        """As `values`, for more than memory should hold at once."""
+        batch: list[str] = []
+        held = 0
+        for name in names:
+            batch.append(name)
+            held += self._bytes([name])
+            if held > _BUDGET:
+                yield self.values(batch, eager=False)
+                batch, held = [], 0
+        yield self.values(batch, eager=False)
+
+    def feeds_for(self, piece: Piece) -> list[Feed]:
+        values = self.values(piece.inputs.values())
+        return [{alias: feed[name] for alias, name in piece.inputs.items()} for feed in values]
+
+    def replacing(self, replaced: Sequence[Feed], names: Collection[str]) -> list[Feed]:
+        """The values with these names, if the `replaced` ones came from elsewhere."""
+        graph, model = self.graph, self._model()
+        for name in replaced[0]:
+            outputs = model.graph.node[graph.producer[name]].output
+            outputs[:] = [f"{name}/inlay_unused" if out == name else out for out in outputs]
+            model.graph.input.append(graph.info(name))
+        feeds = [feed | values for feed, values in zip(self.feeds, replaced, strict=True)]
+        return self._run(model, names, feeds)
+
+    def simulate(
+        self, model: NoiseModel, on_npu: Collection[int], names: Collection[str], noise: Noise
+    ) -> list[Feed] | None:
+        noisy = model.applied(self._model(), on_npu, {}, noise)
+        with contextlib.suppress(ChildError):
+            return self._run(noisy, names, self.feeds)
+        return None
+
+    def _run(self, model: ModelProto, names: Collection[str], feeds: Sequence[Feed]) -> list[Feed]:
+        return self._cpu.run(giving(self.graph, model, names), feeds)
+
+    def _bytes(self, names: Iterable[str]) -> int:
+        return len(self.feeds) * sum(self.graph.values[name].size for name in names)
+
+    def _model(self) -> ModelProto:
+        model = ModelProto()
+        model.CopyFrom(self.graph.model)
+        for node in (n for body in all_graphs(model.graph) for n in body.node if is_random(n)):
+            _seed(node)  # values from different runs must fit together
+        return model
+
+
+def _seed(node: NodeProto) -> None:
+    if not any(subgraphs(node)) and all(attribute.name != "seed" for attribute in node.attribute):
+        if node.op_type == "Dropout":
+            node.attribute.add(name="seed", i=1, type=AttributeProto.INT)
+        else:
+            node.attribute.add(name="seed", f=1, type=AttributeProto.FLOAT)

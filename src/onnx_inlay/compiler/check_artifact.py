@@ -1,0 +1,108 @@
+"""Check a finished artifact against its source, on this machine. Nothing is compiled."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from onnx_inlay.artifact.plan import Plan, Verification
+from onnx_inlay.compiler.check.conclusion import acceptable, conclude
+from onnx_inlay.compiler.check.end_to_end import EndToEnd, run_artifact, shortfall
+from onnx_inlay.compiler.check.judge import USABLE
+from onnx_inlay.compiler.check.noise_model import NoiseModel
+from onnx_inlay.compiler.check.quantisation_loss import with_quantisation_loss
+from onnx_inlay.compiler.check.reference import Reference
+from onnx_inlay.compiler.check.source_run import SourceRun, UnverifiableError
+from onnx_inlay.compiler.execution.devices import Devices, Progress
+from onnx_inlay.compiler.prepare.prepared import Preparer
+from onnx_inlay.compiler.recipe import Recipe
+from onnx_inlay.compiler.request import Job
+from onnx_inlay.errors import VerificationError
+from onnx_inlay.isolation import ChildError
+from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.sessions import Feed, open_stock
+from onnx_inlay.targets.abilities import Loads
+
+_TIMED_RUNS = 20
+
+
+def check_artifact(
+    path: Path, plan: Plan, job: Job, original: Job | None, devices: Devices, progress: Progress
+) -> Verification:
+    store, cpu, npu = devices
+    host = npu.host()
+    if host == "compile-only" and plan.npu_partitions:
+        raise VerificationError("this host can compile for the NPU, but not run. Use a device.")
+    progress("running the source on the CPU", 0, 1)
+    try:
+        run = SourceRun(job, cpu)
+    except UnverifiableError as error:
+        raise VerificationError(f"{path} cannot be checked: {error}.") from None
+    preparer = Preparer(job, store, cpu)
+    prepared = preparer.prepare(preparer.workable(Recipe(job.sizes)))
+    graph = prepared.graph
+    progress("running the artifact", 0, 1)
+    try:
+        outputs = run_artifact(path, run.feeds, devices, bool(plan.npu_partitions))
+    except ChildError as error:
+        return Verification("failed", f"it does not run: {plain_message(error)}", host, run.label)
+    fused = {name for fusion in plan.fusions if fusion.status == "built" for name in fusion.nodes}
+    inner = (
+        n for n in graph.live if fused.issuperset(prepared.user_nodes([n, *graph.successors(n)]))
+    )
+    noise_model = NoiseModel(
+        graph, npu.target.arithmetic, {v for n in inner for v in graph.writes[n]}
+    )
+    end = EndToEnd(run, Reference(graph, run.feeds, cpu), noise_model)
+    placed = {node.name for node in plan.nodes if "npu" in node.devices}
+    on_npu = [node for node in graph.live if not placed.isdisjoint(prepared.user_nodes([node]))]
+    progress("comparing the outputs", 0, 1)
+    verdicts = {  # no group has been measured here, so any usable score will do
+        name: found._replace(outcome="clean") if USABLE.met_by(found.score) else found
+        for name, found in end.judge(outputs, on_npu).items()
+    }
+    found = conclude(end, outputs, verdicts, host)
+    # Rounding excuses a ruined answer only if the compile found that nothing would cure it.
+    excused = plan.verification is not None and plan.verification.status == "inconclusive"
+    poor = {name: verdict for name, verdict in verdicts.items() if not acceptable(graph, verdict)}
+    if wrong := shortfall(poor, "wrong"):
+        found = replace(found, status="failed", reason=f"it gives {wrong}")
+    elif poor and not excused:
+        cure = "Rounding would do that. Compile it again with these inputs"
+        found = replace(found, status="failed", reason=f"it gives {shortfall(poor)}. {cure}")
+    if original:
+        found = with_quantisation_loss(found, job, original, run, outputs, cpu)
+    if host == "npu" and plan.npu_partitions:
+        progress("timing", 0, 1)
+        sides = {"npu": (path, npu.target), "cpu": (Path(job.source.given), None)}
+        times = {name: cpu.call(_latency, *side, run.feeds[0]) for name, side in sides.items()}
+        found = replace(found, latency_seconds=times)
+    notes = (note[0].lower() + note[1:].rstrip(".") for note in job.notes)
+    return replace(found, reason="; ".join(filter(None, [found.reason, *notes])) or None)
+
+
+def combined(by_file: Mapping[str, Verification]) -> Verification:
+    """The worst of several variants' results, with the outputs of them all."""
+    order = "failed", "inconclusive", "verified"
+    worst = min(by_file.values(), key=lambda one: (order.index(one.status), one.snr_db or math.inf))
+    if len(by_file) == 1:
+        return worst
+    outputs = [
+        replace(check, name=f"{file}: {check.name}")
+        for file, found in by_file.items()
+        for check in found.outputs
+    ]
+    inputs = ", ".join(dict.fromkeys(str(found.inputs) for found in by_file.values()))
+    return replace(worst, inputs=inputs, outputs=outputs)
+
+
+def _latency(model: Path, target: Loads | None, feed: Feed) -> float:
+    """The median of several runs, in a session as a user would make it."""
+    session, times = target.open(model) if target else open_stock(model), []
+    taken: Mapping[str, object] = {v.name: feed[v.name] for v in session.get_inputs()}
+    for _ in range(_TIMED_RUNS):
+        start = time.perf_counter()
+        session.run(None, taken)
+        times.append(time.perf_counter() - start)
+    return sorted(times)[len(times) // 2]

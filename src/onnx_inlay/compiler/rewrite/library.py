@@ -1,0 +1,80 @@
+"""Every rule, in the order in which they are tried. docs/rules.md describes each."""
+
+from onnx_inlay.compiler.rewrite.rule import Rule
+from onnx_inlay.compiler.rewrite.rules import (
+    attention,
+    convolutions,
+    definition,
+    einsum,
+    elementwise,
+    fourier,
+    gelu,
+    indexing,
+    integers,
+    layer_norms,
+    linear_maps,
+    masks,
+    normalisation,
+    pools,
+    qoperators,
+    rank,
+    recurrences,
+    reductions,
+    reshapes,
+    scaling,
+    types,
+)
+
+RULES = (
+    # For values that strain the target's floats.
+    normalisation.normalisation,
+    masks.mask_fill,
+    scaling.scaling,
+    # For particular ops.
+    qoperators.qoperator_as_qdq,
+    qoperators.movement_as_qdq,
+    qoperators.dynamic_quantisation_in_float,
+    reshapes.reshape_as_squeeze,
+    gelu.gelu_as_tanh,
+    gelu.erf_as_tanh,
+    elementwise.closed_form,
+    elementwise.exp_with_a_floor,
+    elementwise.min_and_max,
+    elementwise.two_at_a_time,
+    elementwise.plain_power,
+    integers.mod_by_division,
+    integers.one_hot_by_comparing,
+    indexing.gather_nd_as_gather,
+    indexing.indices_from_the_start,
+    indexing.trilu_as_where,
+    indexing.blocks_by_transposing,
+    reductions.plain_reduction,
+    reductions.divide_by_norm,
+    reductions.last_index_from_first,
+    reductions.hardmax_by_argmax,
+    layer_norms.norm_on_rows,
+    layer_norms.add_then_norm,
+    attention.rotary_by_halves,
+    attention.multi_head_attention,
+    attention.group_query_attention,
+    recurrences.unrolled_steps,
+    einsum.einsum_as_matmul,
+    fourier.dft_as_matmul,
+    fourier.stft_as_matmul,
+    convolutions.zeros_for_dilation,
+    convolutions.padding_apart,
+    pools.max_pool_by_axis,
+    pools.lp_pool_as_sums,
+    linear_maps.axis_by_axis,
+    linear_maps.linear_map,
+    # For many ops, where nothing above fits.
+    rank.fewer_axes,
+    integers.logic_as_arithmetic,
+    integers.cast_in_two_steps,
+    types.other_type,
+    definition.definition,
+)
+
+
+def named(name: str) -> Rule:
+    return next(rule for rule in RULES if rule.name == name)

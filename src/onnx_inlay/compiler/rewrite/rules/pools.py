@@ -1,0 +1,42 @@
+"""Pools with dilations, odd padding or three axes, one axis at a time."""
+
+import math
+
+import numpy as np
+
+from onnx_inlay.compiler.rewrite.builder import Builder
+from onnx_inlay.compiler.rewrite.errors import require
+from onnx_inlay.compiler.rewrite.rule import rule
+from onnx_inlay.compiler.rewrite.rules.linear_maps import separable
+from onnx_inlay.compiler.rewrite.shapes import leading_pads, reshape, take
+from onnx_inlay.compiler.rewrite.views import Node, Tensor
+
+
+@rule("MaxPool GlobalMaxPool")
+def max_pool_by_axis(node: Node, op: Builder) -> Tensor:
+    """A window's places in the padding repeat one that is not, which changes no maximum."""
+    x, count = node.x, node.x.rank - 2
+    kernel = node.get("kernel_shape") or x.shape[2:]
+    strides, dilations = (node.get(name) or [1] * count for name in ("strides", "dilations"))
+    windows = zip(kernel, strides, dilations, leading_pads(node, kernel), strict=True)
+    for axis, (size, stride, dilation, pad) in enumerate(windows, 2):
+        shape = [*x.shape[:axis], node.y.shape[axis], *x.shape[axis + 1 :]]
+        places = np.arange(shape[axis])[:, None] * stride + np.arange(size) * dilation - pad
+        inside = (places >= 0) & (places < x.shape[axis])
+        require(inside.any(axis=1).all(), "no window that is all padding")
+        first = np.take_along_axis(places, inside.argmax(axis=1)[:, None], 1)
+        picked = take(op, x, axis, np.where(inside, places, first).ravel())
+        by_window = reshape(
+            op, picked, [math.prod(shape[: axis + 1]), size, math.prod(shape[axis + 1 :])]
+        )
+        x = reshape(
+            op, op.ReduceMax(by_window, axes=[1], keepdims=1) if size > 1 else picked, shape
+        )
+    return x
+
+
+@rule("LpPool GlobalLpPool")
+def lp_pool_as_sums(node: Node, op: Builder) -> Tensor:
+    p = node.get("p")
+    sums = separable(op, op.Pow(op.Abs(node.x), float(p)), op.as_function(node, p=1))
+    return op.Pow(sums, 1 / p)

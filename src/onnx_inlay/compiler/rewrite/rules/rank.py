@@ -1,0 +1,125 @@
+"""Merge axes around what is refused for its rank.
+
+All the nodes around a tensor of too high a rank are rebuilt together. Each reshapes its inputs to
+few axes and its results back, and those reshapes cancel, so the tensor itself never exists.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+
+from onnx_inlay.compiler.ir import ops
+from onnx_inlay.compiler.rewrite.builder import Builder
+from onnx_inlay.compiler.rewrite.errors import UnfitError, require
+from onnx_inlay.compiler.rewrite.rule import Replacement, rule
+from onnx_inlay.compiler.rewrite.shapes import around, reduced_axes, reshape, take, transpose
+from onnx_inlay.compiler.rewrite.views import Node, Tensor
+
+_ALONG_AN_AXIS = ops.family("ArgMax ArgMin Concat Hardmax LogSoftmax Softmax Split TopK")
+_REDUCTIONS = ops.family("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum")
+_New = dict[Tensor, Tensor]
+
+
+@rule(for_quantised=True)
+def fewer_axes(node: Node, op: Builder) -> Replacement:
+    graph, highest = op.graph, op.context.target.highest_rank
+    require(max(x.rank for x in (*node.inputs, *node.outputs)) >= highest, "many axes")
+
+    def too_high(name: str) -> bool:
+        return len(graph.values[name].dims) > highest and not graph.is_constant(name)
+
+    def linked(index: int) -> list[int]:
+        names = [name for name in (*graph.reads[index], *graph.writes[index]) if too_high(name)]
+        return [other for name in names for other in graph.touching(name)]
+
+    region, new = graph.reach([node.index], linked), _New()
+    require(len(region) > 1 or node.op_type not in ops.RESHAPES, "more than a reshape")
+    for old in (Node(op, index) for index in sorted(region)):
+        op.standing_for = old
+        for result, lowered in zip(old.outputs, _lowered(old, new, op), strict=True):
+            new[result] = reshape(op, lowered, result.shape)
+    return {old: value for old, value in new.items() if old.is_output or not too_high(old.name)}
+
+
+def _lowered(node: Node, new: _New, op: Builder) -> Sequence[Tensor]:
+    """The node's results, in any shape."""
+    op_type, x = node.op_type, new.get(node.x, node.x)
+    if op_type in ops.RESHAPES:
+        return [x]
+    if op_type == "Transpose":
+        return [transpose(op, x, node.get("perm") or range(x.rank)[::-1])]
+    if op_type in ops.ELEMENTWISE:
+        return _elementwise(node, new, op)
+    if op_type in _ALONG_AN_AXIS:
+        require(op.opsets[""] >= 13 or "max" not in op_type[1:], "an axis that is not flattened")
+        axis = x.axis(node.get("axis"))
+        data = node.inputs if op_type == "Concat" else [node.x]
+        return op.copy(node, {old: around(op, new.get(old, old), axis) for old in data}, axis=1)
+    if op_type in _REDUCTIONS:
+        for axis in reduced_axes(node):
+            reduced = op.call(op_type, around(op, x, axis), axes=[1], keepdims=1)[0]
+            x = reshape(op, reduced, [*x.shape[:axis], 1, *x.shape[axis + 1 :]])
+        return [x]
+    if op_type == "Gather":
+        indices = new.get(node.inputs[1], node.inputs[1])
+        table = around(op, x, x.axis(node.get("axis")))
+        return [op.Gather(table, reshape(op, indices, [indices.size]), axis=1)]
+    if op_type == "MatMul":
+        return [matmul(op, x, new.get(node.inputs[1], node.inputs[1]))]
+    for axis, picked in _picks(node).items():
+        x = take(op, x, axis, picked)
+    return [x]
+
+
+def _picks(node: Node) -> dict[int, Sequence[int]]:
+    """For ops that take, along each axis, some places of it."""
+    shape = node.x.shape
+    if node.op_type in ("Expand", "Tile"):
+        require(node.y.rank == len(shape), "as many axes after as before")
+        return {
+            axis: [n % shape[axis] for n in range(size)] for axis, size in enumerate(node.y.shape)
+        }
+    if node.op_type != "Slice":
+        raise UnfitError(f"it knows no lower rank for {node.op_type}")
+    starts, ends = node.get("starts"), node.get("ends")
+    axes, steps = node.get("axes") or range(len(starts)), node.get("steps") or [1] * len(starts)
+    bounds = zip(axes, starts, ends, steps, strict=True)
+    return {
+        node.x.axis(axis): range(shape[axis])[start:end:step] for axis, start, end, step in bounds
+    }
+
+
+def _elementwise(node: Node, new: _New, op: Builder) -> list[Tensor]:
+    """Neighbouring axes merge where every input is broadcast along both or neither."""
+    shape = node.y.shape
+    is_qdq = node.op_type.endswith("uantizeLinear")
+    require(not is_qdq or node.inputs[1].size == 1, "one scale for the whole tensor")
+    data = [x for x in (node.inputs[:1] if is_qdq else node.inputs) if x.rank]
+    padded = {x: [1] * (len(shape) - x.rank) + x.shape for x in data}
+    sizeable = [axis for axis, size in enumerate(shape) if size > 1]
+    alike = groupby(sizeable, key=lambda axis: [sizes[axis] == 1 for sizes in padded.values()])
+    runs = [list(axes) for _, axes in alike]
+    merged = {
+        x: reshape(
+            op, new.get(x, x), [math.prod(sizes[axis] for axis in run) for run in runs] or [1]
+        )
+        for x, sizes in padded.items()
+    }
+    return op.copy(node, merged)
+
+
+def matmul(op: Builder, a: Tensor, b: Tensor) -> Tensor:
+    """With at most one batch axis. The result has the right elements, in any shape."""
+    if b.rank <= 2:
+        return reshape(op, a, [a.size // a.shape[-1], a.shape[-1]]) @ b
+    require(a.rank >= 2, "a matrix")
+    batch = list(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    factors = []
+    for x in (a, b):
+        x = reshape(op, x, [1] * (len(batch) + 2 - x.rank) + x.shape)
+        for axis, size in enumerate(batch):
+            x = take(op, x, axis, [place % x.shape[axis] for place in range(size)])
+        factors.append(reshape(op, x, [math.prod(batch), *x.shape[-2:]]))
+    return factors[0] @ factors[1]

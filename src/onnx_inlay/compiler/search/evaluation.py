@@ -1,0 +1,191 @@
+"""What a recipe gives: a graph, a cut, built pieces, their accuracy and their cost.
+
+Each is worked out when it is first asked for, so a refusal needs no build. Nothing is changed.
+"""
+
+import contextlib
+from collections.abc import Mapping
+from functools import cached_property, lru_cache, partial
+from typing import NamedTuple
+
+from onnx_inlay.compiler.check.baseline import Baseline
+from onnx_inlay.compiler.check.end_to_end import EndToEnd, run_artifact
+from onnx_inlay.compiler.check.judge import Verdict
+from onnx_inlay.compiler.check.noise_model import NoiseModel
+from onnx_inlay.compiler.check.piece_runner import Inputs, PieceError, PieceRunner
+from onnx_inlay.compiler.check.probes import Passed, Probed, Prober
+from onnx_inlay.compiler.check.source_run import SourceRun
+from onnx_inlay.compiler.emit.assembly import Part, assemble
+from onnx_inlay.compiler.execution.built import Built
+from onnx_inlay.compiler.execution.devices import Devices, Progress
+from onnx_inlay.compiler.ir.costs import total_macs
+from onnx_inlay.compiler.ir.pieces import Piece
+from onnx_inlay.compiler.partition import reasons
+from onnx_inlay.compiler.partition.cut import Cut, cut
+from onnx_inlay.compiler.partition.pins import pins
+from onnx_inlay.compiler.partition.placement import Placement
+from onnx_inlay.compiler.partition.survey import SurveyError, survey
+from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer
+from onnx_inlay.compiler.recipe import Recipe
+from onnx_inlay.compiler.request import Checks, Job, Policy
+from onnx_inlay.compiler.rewrite.engine import Rewriter
+from onnx_inlay.errors import InputError
+from onnx_inlay.isolation import ChildError
+from onnx_inlay.ort.sessions import Feed
+
+PARTITION_PRICE = 0.1
+"""The share of a model's compute that it is worth giving to the CPU to save one partition."""
+
+
+class Cost(NamedTuple):
+    """What a cut gives up. Less is better, field by field."""
+
+    work: float
+    """The share of the compute on the CPU, and the price of each partition."""
+    cpu_nodes: int
+    exposed_values: int
+
+
+class Evaluator:
+    """For one variant. It holds only caches, which all of its evaluations share."""
+
+    def __init__(
+        self, job: Job, policy: Policy, checks: Checks, devices: Devices, progress: Progress
+    ) -> None:
+        self.job, self.policy, self.checks = job, policy, checks
+        self.devices, self.progress = devices, progress
+        self.preparer = Preparer(job, devices.store, devices.cpu)
+        self.baseline = Baseline(job, devices.cpu, progress)
+        self.rewriter = Rewriter(self.baseline, devices)
+        self.rewritten = lru_cache(maxsize=4)(self.rewriter.applied)
+        self.passed: Passed = {}
+
+    def __call__(self, recipe: Recipe) -> "Evaluation":
+        return Evaluation(recipe, self)
+
+    @cached_property
+    def unverifiable(self) -> str | None:
+        """Why the target's results cannot be compared with the source's."""
+        if not self.checks.verify:
+            return "--no-verify"
+        if self.devices.npu.host() == "compile-only":
+            return "this host can compile for the NPU, but not run the result"
+        if isinstance(run := self.baseline.source_run, InputError):
+            raise run
+        return None if isinstance(run, SourceRun) else str(run)
+
+    def end_to_end(self, noise_model: NoiseModel) -> EndToEnd:
+        run, reference = self.baseline.source_run, self.baseline.reference(noise_model.graph)
+        assert isinstance(run, SourceRun)
+        assert reference is not None
+        return EndToEnd(run, reference, noise_model)
+
+
+class Evaluation:
+    def __init__(self, recipe: Recipe, evaluator: Evaluator) -> None:
+        self.evaluator, self.devices = evaluator, evaluator.devices
+        self.progress, self.target = evaluator.progress, evaluator.devices.npu.target
+        self.plain = evaluator.preparer.prepare(recipe)
+        self.prepared: Prepared = evaluator.rewritten(self.plain, recipe.rewrites)
+        self.recipe = recipe.without({*recipe.rewrites} - self.prepared.edits.keys())
+        self.graph = self.prepared.graph
+        self.pins = pins(self.prepared, evaluator.policy.pins)
+
+    @cached_property
+    def survey(self) -> Placement | SurveyError:
+        self.progress("surveying", 0, 1)
+        ineligible = reasons.ineligible(self.prepared, self.evaluator.job.sizes)
+        try:
+            placings = [*self.pins, *self.recipe.placings]
+            return survey(self.graph, ineligible, placings, self.devices.npu)
+        except SurveyError as error:
+            self.devices.npu.host()  # a plugin that cannot start must not pass for one that crashes
+            return error
+
+    @cached_property
+    def cut(self) -> Cut:
+        found = self.survey
+        placement = found.presumed(self.graph) if isinstance(found, SurveyError) else found
+        return cut(self.prepared, placement, self.evaluator.policy, self.devices)
+
+    @cached_property
+    def cost(self) -> Cost:
+        on_cpu, everything = self.cut.on_cpu, self.plain.graph
+        share = total_macs(self.graph, on_cpu) / (total_macs(everything, everything.live) or 1)
+        work = share + PARTITION_PRICE * len(self.cut.npu_partitions)
+        blocked = sum(reason.blocks for reason in on_cpu.values())
+        return Cost(round(work, 9), blocked, len(self.cut.placement.exposed))
+
+    @cached_property
+    def built(self) -> list[Built]:
+        """The partitions that build."""
+
+        def build(piece: Piece) -> Built | None:
+            with contextlib.suppress(ChildError):
+                return self.devices.npu.build_partition(piece)
+            return None
+
+        progress = partial(self.progress, "building")
+        return [*filter(None, self.devices.npu.each(build, self.cut.pieces(), progress))]
+
+    @property
+    def inputs(self) -> Inputs:
+        """For a piece, the CPU's values on the model's own feeds."""
+        return Inputs(self.end_to_end.reference.feeds_for)
+
+    @cached_property
+    def probed(self) -> Probed:
+        self.progress("choosing the groups to verify", 0, 1)
+        reference = self.evaluator.baseline.reference(self.graph)
+        assert reference is not None
+        prober = Prober(self.cut, reference, self.devices, self.evaluator.passed)
+        return prober.probe(partial(self.progress, "verifying each group"))
+
+    @cached_property
+    def group_errors(self) -> Mapping[str, float]:
+        """The relative error that each right group showed alone, by the values that it writes."""
+        ruined = {probe.nodes for probe in self.probed.ruined if not probe.inputs.condition}
+        return {
+            name: 10 ** (-score / 20)
+            for group, score in self.probed.scores.items()
+            if group not in ruined
+            for name in self.graph.boundary(group)[1]
+        }
+
+    @cached_property
+    def partition_results(self) -> list[Verdict | PieceError]:
+        runner, inputs = PieceRunner(self.cut, self.devices, self.group_errors), self.inputs
+        partitions, progress = self.cut.npu_partitions, partial(self.progress, "verifying")
+        return self.devices.npu.each(lambda p: runner.results([p], inputs)[0], partitions, progress)
+
+    @property
+    def run_shows_the_partition(self) -> bool:
+        """The artifact's own run is the check of a lone partition that ends the model."""
+        is_last = len(self.cut.npu_partitions) == 1 and self.cut.partitions[-1].accelerated
+        return is_last and not (self.probed.untried or self.end_to_end.source_run.random)
+
+    @cached_property
+    def end_to_end(self) -> EndToEnd:
+        facts = self.target.arithmetic, self.cut.inside_fusions(), self.group_errors
+        return self.evaluator.end_to_end(NoiseModel(self.graph, *facts))
+
+    @cached_property
+    def outputs(self) -> list[Feed] | ChildError:
+        """Of the whole artifact, on stock ONNX Runtime."""
+        self.progress("running the artifact in a fresh process", 0, 1)
+        run = self.end_to_end.source_run
+        with self.devices.store.scratch() as scratch:
+            (folder := scratch / "artifact").mkdir()
+            assemble([Part(self.cut, self.built, path := folder / "model.onnx")], self.devices)
+            try:
+                return run_artifact(path, run.feeds, self.devices, bool(self.built))
+            except ChildError as error:
+                return error
+
+    @cached_property
+    def verdicts(self) -> dict[str, Verdict]:
+        """On each output that two runs should agree on."""
+        outputs = self.outputs
+        assert not isinstance(outputs, ChildError)
+        self.progress("comparing the outputs", 0, 1)
+        return self.end_to_end.judge(outputs, self.cut.on_npu)

@@ -1,0 +1,155 @@
+"""The issues in which the target fails to build or to run, or gives wrong values."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from onnx_inlay.compiler.check.end_to_end import shortfall
+from onnx_inlay.compiler.check.judge import UNHARMED, USABLE
+from onnx_inlay.compiler.check.metrics import MISMATCH, Score
+from onnx_inlay.compiler.check.piece_runner import (
+    Inputs,
+    Parts,
+    PieceError,
+    PieceRunner,
+    failure_in,
+)
+from onnx_inlay.compiler.check.precision_loss import WORTHWHILE
+from onnx_inlay.compiler.partition import reasons
+from onnx_inlay.compiler.search.bisection import failing
+from onnx_inlay.compiler.search.evaluation import Evaluation
+from onnx_inlay.compiler.search.issue import Issue, Price, unchanged
+from onnx_inlay.errors import VerificationError
+from onnx_inlay.isolation import ChildError
+from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.sessions import Feed
+
+
+def declined_nodes(evaluation: Evaluation) -> Iterator[Issue]:
+    graph = evaluation.graph
+    declined = {graph.owner.get(n, n) for piece in evaluation.built for n in piece.declined}
+    places = [graph.names([node]) for node in sorted(declined)]
+
+    def severity(other: Evaluation) -> float:
+        return unchanged([p for p in places if other.cut.on_npu & {*other.graph.named(p)}])(other)
+
+    if places:
+        yield Issue("refused", places, reasons.DECLINED.cause, severity, reason=reasons.DECLINED)
+
+
+def failed_builds(evaluation: Evaluation) -> Iterator[Issue]:
+    def test(other: Evaluation, nodes: Sequence[int]) -> PieceError | None:
+        return PieceRunner(other.cut, other.devices).build_failure(nodes)
+
+    for nodes in evaluation.cut.npu_partitions:
+        if failure := test(evaluation, nodes):
+            yield failing(evaluation, nodes, failure, test)
+
+
+def wrong_groups(evaluation: Evaluation) -> Iterator[Issue]:
+    for nodes, inputs, result in evaluation.probed.wrong:
+        if failure := failure_in(result):
+            test, weigh = partial(_run, inputs, {}), partial(_weighed, evaluation)
+            yield failing(evaluation, nodes, failure, test, inputs, weigh)
+
+
+def wrong_partitions(evaluation: Evaluation) -> Iterator[Issue]:
+    """And an artifact that does not run."""
+    if evaluation.run_shows_the_partition and not isinstance(evaluation.outputs, ChildError):
+        return
+    inputs, partitions = evaluation.inputs, evaluation.cut.npu_partitions
+    failures = [failure_in(result) for result in evaluation.partition_results]
+    test = partial(_run, inputs, evaluation.group_errors)
+    for nodes, failure in zip(partitions, failures, strict=True):
+        if failure and failure.step != "offering":
+            yield failing(evaluation, nodes, failure, test, inputs)
+    if isinstance(evaluation.outputs, ChildError) and not any(failures):
+        raise VerificationError(
+            "each partition works, but the whole artifact does not: "
+            f"{plain_message(evaluation.outputs)}. "
+            "Check the dimensions given, or try a lower --max-partitions."
+        )
+
+
+def spoilt_outputs(evaluation: Evaluation) -> Iterator[Issue]:
+    """Look for the nodes that spoil the answer when they alone are on the NPU."""
+    if not (short := shortfall(evaluation.verdicts, "wrong")):
+        return
+    if not evaluation.cut.on_npu:
+        raise VerificationError(
+            f"the artifact differs from the source even on the CPU alone: {short}. "
+            "Pass --no-rewrite or --no-verify, and report this."
+        )
+
+    def spoiling(short: str) -> PieceError:
+        return PieceError("comparing", f"its error on the NPU spoils the model's answer: {short}")
+
+    def test(other: Evaluation, nodes: Sequence[int]) -> PieceError | None:
+        try:
+            outputs = _outputs_with(evaluation, other, [nodes])
+        except PieceError as failure:
+            return failure
+        except ChildError as error:
+            return PieceError(
+                "comparing", f"its results break a later node: {plain_message(error)}"
+            )
+        still = shortfall(evaluation.end_to_end.judge(outputs, evaluation.cut.on_npu), "wrong")
+        return spoiling(still) if still else None
+
+    guilty = min(evaluation.cut.npu_partitions, key=lambda p: _impact(evaluation, [p]).overall)
+    yield failing(evaluation, guilty, spoiling(short), test, evaluation.inputs)
+
+
+def _run(
+    inputs: Inputs, measured: Mapping[str, float], other: Evaluation, nodes: Sequence[int]
+) -> PieceError | None:
+    (result,) = PieceRunner(other.cut, other.devices, measured).results([nodes], inputs)
+    failure = failure_in(result)
+    return failure if failure and failure.step != "offering" else None
+
+
+def _weighed(evaluation: Evaluation, issue: Issue) -> Issue:
+    """A fault that needs an unlikely input, or that barely shows, is not worth a partition."""
+    graph, score = evaluation.graph, issue.failure and issue.failure.score
+    places = [graph.named(place) for place in issue.places]
+    where = f"In {', '.join(evaluation.prepared.user_nodes(places[0]))}, {issue.evidence}."
+    if issue.inputs and not issue.inputs.likely:
+        on_floats = any(graph.values[name].is_float for name in graph.boundary(places[0])[0])
+        note = f"{where} That is unlikely, so it stays on the NPU. If it can happen, pass --cpu."
+        return replace(issue, worth=Price.CPU_NODES if on_floats else Price.NOTHING, note=note)
+    if issue.condition or not (score and USABLE.met_by(score)):
+        return issue
+    if not _barely_shows(evaluation, [sorted(place) for place in places]):
+        return replace(issue, kind="imprecise")
+    note = f"{where} That barely shows in the outputs and would cost a partition, so it stays."
+    return replace(issue, kind="imprecise", worth=Price.CPU_NODES, note=note)
+
+
+def _barely_shows(evaluation: Evaluation, parts: Parts) -> bool:
+    impact, end = _impact(evaluation, parts), evaluation.end_to_end
+    if UNHARMED.met_by(impact):
+        return True
+    if isinstance(outputs := evaluation.outputs, ChildError) or impact.agreement < 1:
+        return False
+    now = end.worst_against(end.source_run.outputs, outputs)
+    other_errors = 1 - 10 ** ((now.overall - impact.overall) / 10)
+    return other_errors > 10 ** (-WORTHWHILE / 10)
+
+
+def _impact(evaluation: Evaluation, parts: Parts) -> Score:
+    """The model's score, were just these parts on the NPU."""
+    end = evaluation.end_to_end
+    try:
+        outputs = _outputs_with(evaluation, evaluation, parts)
+    except (PieceError, ChildError):
+        return MISMATCH
+    return end.worst_against(end.reference.values(end.names), outputs)
+
+
+def _outputs_with(evaluation: Evaluation, other: Evaluation, parts: Parts) -> list[Feed]:
+    """The model's outputs, with these parts of another evaluation alone on the NPU."""
+    runner, end = PieceRunner(other.cut, other.devices), evaluation.end_to_end
+    piece = runner.piece(parts)
+    results = runner.run(piece, end.reference.feeds_for(piece))
+    known = [{n: v for n, v in feed.items() if n in evaluation.graph.producer} for feed in results]
+    return end.reference.replacing(known, end.names)

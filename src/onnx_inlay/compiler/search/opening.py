@@ -1,0 +1,62 @@
+"""The recipe that a search starts from."""
+
+from dataclasses import replace
+
+from onnx_inlay.compiler.check.noise_model import NoiseModel
+from onnx_inlay.compiler.partition import reasons
+from onnx_inlay.compiler.prepare.prepared import Prepared
+from onnx_inlay.compiler.recipe import Decision, Move, Recipe, Rewrite
+from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
+from onnx_inlay.errors import InputError, VerificationError
+
+
+def opening_recipe(evaluator: Evaluator, *, builds: bool) -> Recipe:
+    """One whose prepared graph loads, and gives the source's answers."""
+    job = evaluator.job
+    evaluator.progress("preparing", 0, 1)
+    recipe = evaluator.preparer.workable(Recipe(job.sizes))
+    # This names any free dimension, before seeded inputs guess at it.
+    reasons.ineligible(evaluator.preparer.prepare(recipe), job.sizes)
+    evaluator.devices.npu.refuse_another_chip()
+    if not builds:
+        return recipe
+    taken = {value.name for value in evaluator.preparer.prepare(recipe).graph.model.graph.input}
+    if frozen := sorted({name for feed in job.feeds for name in feed} - taken):
+        raise InputError(
+            f"a feed overrides the initializer {frozen[0]!r}, which the artifact holds as a "
+            "constant. Leave it out, or export the model with it as a plain input."
+        )
+    while not evaluator.unverifiable and (fault := _preparation_fault(evaluator, recipe)):
+        if recipe.as_written:
+            raise VerificationError(
+                f"{job.source.name} cannot be prepared: {fault}. Check the dimensions given."
+            )
+        recipe = evaluator.preparer.workable(replace(recipe, as_written=fault))
+    return recipe
+
+
+def inheriting(recipe: Recipe, plain: Prepared, earlier: Evaluation) -> Recipe:
+    """With another variant's cures, so that no fault is searched for twice."""
+
+    def is_same(name: str) -> bool:
+        old, new = earlier.plain.graph.named([name]), plain.graph.named([name])
+        if not (old and new):
+            return not old  # a rewrite made it, and will again if it fits
+        op_types = earlier.plain.graph.nodes[old[0]].op_type, plain.graph.nodes[new[0]].op_type
+        return len({*op_types}) == 1 and earlier.plain.user_nodes(old) == plain.user_nodes(new)
+
+    def carries_over(decision: Decision) -> bool:
+        """Refusals and speed cost little to find again, and differ with the size."""
+        if isinstance(decision, Rewrite) and decision.cures in ("refused", "slow"):
+            return False
+        is_refusal = isinstance(decision, Move) and decision.reason.refused
+        return not is_refusal and all(map(is_same, decision.nodes))
+
+    decisions = tuple(filter(carries_over, earlier.recipe.decisions))
+    return replace(recipe, baked=earlier.recipe.baked, decisions=decisions)
+
+
+def _preparation_fault(evaluator: Evaluator, recipe: Recipe) -> str | None:
+    graph = evaluator.preparer.prepare(recipe).graph
+    noise_model = NoiseModel(graph, evaluator.devices.npu.target.arithmetic)
+    return evaluator.end_to_end(noise_model).preparation_fault()

@@ -1,0 +1,1 @@
+"""How long the target says that a graph will take."""

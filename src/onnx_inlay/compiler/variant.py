@@ -1,0 +1,131 @@
+"""Compile one variant: search for its recipe, and describe what that gives."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from onnx_inlay.artifact.plan import Plan, Verification
+from onnx_inlay.compiler.check import ranges
+from onnx_inlay.compiler.check.conclusion import conclude, lowest
+from onnx_inlay.compiler.check.judge import Verdict
+from onnx_inlay.compiler.check.quantisation_loss import with_quantisation_loss
+from onnx_inlay.compiler.emit.node_rows import RuleAdvice
+from onnx_inlay.compiler.emit.plan_builder import Outcome, build_plan
+from onnx_inlay.compiler.partition import reasons
+from onnx_inlay.compiler.recipe import Kind
+from onnx_inlay.compiler.rewrite import library
+from onnx_inlay.compiler.search import finders
+from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
+from onnx_inlay.compiler.search.loop import Search
+from onnx_inlay.compiler.search.opening import inheriting, opening_recipe
+from onnx_inlay.compiler.search.repairs import Repairs
+from onnx_inlay.compiler.speed.summary import with_speed
+from onnx_inlay.errors import CompileError, VerificationError
+from onnx_inlay.isolation import ChildError
+from onnx_inlay.targets.abilities import Advises
+
+
+class Variant(NamedTuple):
+    plan: Plan
+    evaluation: Evaluation
+
+    @property
+    def was_compared(self) -> bool:
+        return bool(self.plan.verification and self.plan.verification.status != "not verified")
+
+
+def settle(
+    evaluator: Evaluator, repairs: Repairs, earlier: Variant | None, builds: bool
+) -> Variant:
+    """Unless it `builds`, the variant is only planned."""
+    recipe, steps = opening_recipe(evaluator, builds=builds), finders.SURVEYING
+    if earlier:
+        recipe = inheriting(recipe, evaluator.preparer.prepare(recipe), earlier.evaluation)
+    if builds and evaluator.unverifiable:
+        evaluator.checks.require(Verification("not verified", evaluator.unverifiable))
+    if builds:
+        steps += finders.BUILDING + (() if evaluator.unverifiable else finders.VERIFYING)
+    search = Search(evaluator, steps, repairs)
+    best = search.run(recipe)
+    plan = build_plan(
+        evaluator.job,
+        best.target,
+        best.cut,
+        repairs.of(best.recipe.decisions),
+        _warnings(best, search),
+        _rule_advice(best, search),
+        _outcome(best) if builds else None,
+    )
+    evaluator.checks.require_share(plan)
+    if evaluator.policy.speed != "off":
+        plan = with_speed(plan, best.cut, best.devices.npu, evaluator.progress)
+    return Variant(plan, best)
+
+
+def _outcome(best: Evaluation) -> Outcome:
+    evaluator, host = best.evaluator, best.devices.npu.host()
+    fusions = [fusion for piece in best.built for fusion in piece.fusions]
+    if evaluator.unverifiable:
+        if best.recipe.as_written:  # otherwise optimising has shown that the CPU can
+            _require_cpu_kernels(best)
+        return Outcome(fusions, [], Verification("not verified", evaluator.unverifiable, host))
+    outputs, end, checks = best.outputs, best.end_to_end, evaluator.checks
+    assert not isinstance(outputs, ChildError)
+    reached = lowest(best.verdicts)
+    if checks.min_snr is not None and reached is not None and reached < checks.min_snr:
+        raise VerificationError(
+            f"--min-snr {checks.min_snr:g} is out of reach with most of the model on the NPU. "
+            f"The best was {reached:.1f} dB. Ask for that or less."
+        )
+    doubts = best.probed.doubts(best.prepared)
+    found = conclude(end, outputs, best.verdicts, host, checks.min_snr, doubts)
+    checks.require(found := replace(found, edges=best.probed.conditions))
+    if checks.original:
+        compared = evaluator.job, checks.original, end.source_run, outputs
+        found = with_quantisation_loss(found, *compared, best.devices.cpu)
+    if best.run_shows_the_partition:
+        return Outcome(fusions, [reached], found)
+    scores = [r.score.overall if isinstance(r, Verdict) else None for r in best.partition_results]
+    return Outcome(fusions, scores, found)
+
+
+def _warnings(best: Evaluation, search: Search) -> list[str]:
+    graph, cut, evaluator = best.graph, best.cut, best.evaluator
+    standing = (issue for issue in search.left if cut.on_npu & {*graph.named(issue.nodes)})
+    warnings = [*dict.fromkeys(issue.note for issue in standing if issue.note)]
+    cure = "pin them with --cpu" if evaluator.policy.rewrite else "drop --no-rewrite"
+    warnings += ranges.warnings(cut, evaluator.baseline.known_ranges, best.target.arithmetic, cure)
+    warnings += reasons.frozen_caches(graph)
+    return warnings + [
+        f"the plugin does not seem to know the option {name!r}. Check its spelling."
+        for name in (best.target.unknown_options() if isinstance(best.target, Advises) else ())
+    ]
+
+
+def _rule_advice(best: Evaluation, search: Search) -> RuleAdvice:
+    rewriter, graph = best.evaluator.rewriter, best.graph
+    refusals = {(rule, node): why for (rule, node, _), why in search.rejections.items()}
+    tried = {node: (rule, why) for (rule, node), why in (rewriter.objections | refusals).items()}
+    alike: dict[object, list[int]] = {}
+    for node, reason in sorted(best.cut.on_cpu.items()):
+        if not best.evaluator.policy.rewrite and (
+            reason.refused or reason.family == reasons.REPAIRED
+        ):
+            alike.setdefault((graph.nodes[node].op_type, reason), []).append(node)
+    left_off: dict[int, str] = {}
+    for nodes in alike.values():
+        kind: Kind = "refused" if best.cut.on_cpu[nodes[0]].refused else "wrong"
+        offers = partial(rewriter.offers, best.prepared, on_npu=graph.live, cause=(kind, ""))
+        if rule := next((rule for rule in library.RULES if offers(rule, [nodes[:1]])), None):
+            left_off |= dict.fromkeys(nodes, rule.name)
+    return RuleAdvice(tried, left_off)
+
+
+def _require_cpu_kernels(best: Evaluation) -> None:
+    graph, on_cpu = best.graph, sorted(best.cut.on_cpu)
+    tensors_only = [n for n in on_cpu if all(graph.values[v].element for v in graph.reads[n])]
+    if refusal := best.devices.cpu.refusal(graph, tensors_only):
+        raise CompileError(
+            f"neither the NPU nor the CPU can run part of {best.evaluator.job.source.name}: "
+            f"{refusal}. Export that op with another type or opset."
+        )

@@ -1,0 +1,143 @@
+"""What a target may be able to do beyond compiling. Callers ask with `isinstance`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
+
+from onnx_inlay.formats.source import Skeleton
+from onnx_inlay.ort.sessions import Feed
+from onnx_inlay.targets.protocol import Target
+
+if TYPE_CHECKING:
+    from onnx_inlay.formats.schema import ModelProto
+
+ProviderOptions = Mapping[str, Mapping[str, str]]
+"""What a caller asked of each provider, by its name."""
+Objection = Literal["op", "variable input", "other"]
+"""What a refusal is about: the op itself, an input that must be constant, or anything else."""
+
+
+class Timing(NamedTuple):
+    """One node of a profile."""
+
+    node: str
+    """As it was named when it was built."""
+    time: float
+    """In one run."""
+    unit: str
+
+
+class Estimate(NamedTuple):
+    """Of one piece, on the reference chip."""
+
+    microseconds: int
+    spilt_bytes: int
+    """Written out of the fast memory and read back, for want of room."""
+    uncosted_ops: int
+    """Of the target's own, which its model of time knows nothing about."""
+    uncosted_nodes: Sequence[int]
+    """Those that it names for them."""
+
+
+class Workload(NamedTuple):
+    """What a chip's time is in proportion to."""
+
+    float_us: float
+    """The estimate of the partitions that work on floats."""
+    quantised_us: float
+    nodes: int
+    """That compute. Each has a small fixed cost."""
+    calls: int
+
+
+class DeviceTime(NamedTuple):
+    """Milliseconds."""
+
+    low: float
+    typical: float
+    high: float
+
+
+@runtime_checkable
+class Loads(Target, Protocol):
+    """Its artifacts open in our sessions, on this machine."""
+
+    def attach(self, options: Any, asked: ProviderOptions) -> None:
+        """Add the provider to `SessionOptions`, with whatever the caller asked of it by name."""
+
+    def loadable(self, artifact: bytes) -> bytes:
+        """An artifact's graph, in a form that this machine loads."""
+
+    def open(self, model: Path) -> Any:
+        """A stock session on a built piece or an artifact."""
+
+    def on_a_device(self) -> bool:
+        """Does this machine have the real thing?"""
+
+    def own_chip(self) -> str | None:
+        """This machine's, named as `soc` would be. None off a device, or if it is unknown."""
+
+    def misfit(self, asked: ProviderOptions) -> str | None:
+        """Why what was built for `soc` must not run here with these options."""
+
+    def start_failure(self, asked: ProviderOptions) -> str | None:
+        """The software's own words, if it cannot start with these options."""
+
+    def read_profile(self, path: Path) -> list[Timing]: ...
+
+
+@runtime_checkable
+class Advises(Protocol):
+    """It helps reports to say what to change."""
+
+    def objection(self, refusal: str) -> Objection: ...
+
+    def computes_floats(self) -> bool:
+        """Or only quantised ops?"""
+
+    def unknown_options(self) -> list[str]:
+        """Those of its options that the software would pass over in silence."""
+
+
+@runtime_checkable
+class Estimates(Protocol):
+    """It says how long a piece would take, with no device."""
+
+    reference_chip: str
+
+    def estimate(self, piece: Skeleton) -> Estimate: ...
+
+    def device_time(self, work: Workload) -> DeviceTime | None:
+        """On `soc`. None for a chip with no data."""
+
+
+@runtime_checkable
+class AdjustsArtifacts(Protocol):
+    """It has workarounds for a model into which its pieces are spliced."""
+
+    def adjust(self, artifact: "ModelProto", pieces: Sequence["ModelProto"]) -> str | None:
+        """Returns a note for the plan."""
+
+
+@runtime_checkable
+class SharesWeights(Protocol):
+    def build_together(
+        self, pieces: Sequence[Skeleton], outputs: Sequence[Path], feeds: Sequence[Sequence[Feed]]
+    ) -> list[list[Feed]]:
+        """Build the pieces over one set of weights, and run each on its feeds at once."""
+
+
+@runtime_checkable
+class ServesChat(Loads, Protocol):
+    takes_attention: bool
+    """Is attention with a cache meant to run on it?"""
+
+    def with_attention(self) -> Target:
+        """The same target, but that it is."""
+
+    def genai_provider(self) -> dict[str, dict[str, str]]:
+        """Its entry in the `provider_options` of a `genai_config.json`."""
+
+
+def takes_attention(target: Target) -> bool:
+    return isinstance(target, ServesChat) and target.takes_attention
