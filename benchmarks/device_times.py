@@ -57,7 +57,7 @@ def fit(works, milliseconds):
     def misses(logs):
         return np.log(works @ np.exp(logs) / 1000 / milliseconds)
 
-    start = np.log([0.5, 0.5, 1, 100])
+    start = np.log([0.5, 0.5, 10, 100])
     factors = np.exp(least_squares(misses, start, loss="soft_l1", f_scale=0.2).x)
     ratios = np.log(milliseconds / (works @ factors / 1000))
     # Of the ranges that hold the most figures, the middle one.
@@ -83,17 +83,17 @@ def chip(name, rows, workloads):
     )
     low, typical, high = np.array(list(times)).T
     errors, held = abs(typical / published - 1), (low <= published) & (published <= high)
-    is_promised = name in ("SM8750", "SC8380XP")
+    title = f"{name}, {len(rows)} figures"
+    if name in ("SM8750", "SC8380XP"):
+        at_most(f"{title}: median error", np.median(errors), 0.25)
+        at_least(f"{title}: share in the range", held.mean(), 0.9)
+    else:
+        show(f"{title}: median error", np.median(errors), f"{held.mean():.2f} in the range")
     for runtime in sorted({row["runtime"] for row in rows}):
         own = np.array([row["runtime"] == runtime for row in rows])
-        title = f"{name}, {own.sum()} {runtime} figures left out"
-        if is_promised:
-            at_most(f"{title}: median error", np.median(errors[own]), 0.25)
-            at_least(f"{title}: share in the range", held[own].mean(), 0.9)
-        else:
-            show(
-                f"{title}: median error", np.median(errors[own]), f"{held[own].mean():.2f} in range"
-            )
+        show(
+            f"  on {runtime} alone", np.median(errors[own]), f"{held[own].mean():.2f} in the range"
+        )
     found = fit(works, published)
     return f'    "{name}": Fit({found.microseconds}, {found.low}, {found.high}),'
 

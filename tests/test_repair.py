@@ -144,7 +144,8 @@ def test_fp16_overflow_is_a_fault(tmp_path):
     model = net.save(tmp_path, net.Log(net.Exp(net.Add(net.dense(net.input()), 14.0))))
     plan = compiled_as_written(model, net.feed)
     assert cpu_ops(plan) == {"Exp", "Log"}
-    assert [repair.nodes for repair in plan.repairs] == [["exp2", "log3"]]
+    assert plan.repairs[0].nodes == ["exp2", "log3"]
+    assert sorted(name for repair in plan.repairs for name in repair.moved) == ["exp2", "log3"]
 
 
 def test_strict_fails_writes_nothing_and_saves_a_model_that_shows_the_fault(tmp_path):

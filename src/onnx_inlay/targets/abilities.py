@@ -45,8 +45,8 @@ class Workload(NamedTuple):
     float_us: float
     """The estimate of the partitions that work on floats."""
     quantised_us: float
-    nodes: int
-    """That compute. Each has a small fixed cost."""
+    light_elements: float
+    """Millions that quantised ops write, other than products. The estimate rates them low."""
     calls: int
 
 

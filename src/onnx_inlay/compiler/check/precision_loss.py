@@ -4,6 +4,7 @@ The kernels are right here, so the search needs only the noise model.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 
 from onnx_inlay.compiler.check.end_to_end import EndToEnd
@@ -38,12 +39,20 @@ def losses(
         least = max(map(peak, graph.boundary(group)[0]), default=0) / _COMPARABLE
         return sources(graph, on_npu, group, lambda name: peak(name) >= least)
 
+    def both_ways(group: Collection[int]) -> set[int]:
+        def readers(node: int) -> list[int]:
+            floats = (name for name in graph.writes[node] if graph.values[name].is_float)
+            found = (reader for name in floats for reader in graph.consumers.get(name, ()))
+            return [n for n in found if n in on_npu and not contracts(graph, n)]
+
+        return graph.reach(sources(graph, on_npu, group), readers)
+
     before = best = end.simulated(on_npu)
     # Not every copy of a loss ran alone, and an answer stays ruined until the last is cured.
     overflowing = {name for name, found in ranges.items() if found.high > arithmetic.largest}
     ruined = [*ruined, *([n] for n in sorted(on_npu) if overflowing & {*graph.writes[n]})]
     guilty: list[set[int]] = []
-    for widen in (out_of_range, large_sources, lambda group: sources(graph, on_npu, group)):
+    for widen in (out_of_range, large_sources, partial(sources, graph, on_npu), both_ways):
         sets = merged([*map(widen, ruined), *guilty])
         if sets != guilty and not UNHARMED.met_by(best):
             after = end.simulated(on_npu.difference(*sets))

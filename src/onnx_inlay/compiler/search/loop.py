@@ -78,6 +78,8 @@ class Search:
             self._given_up.update((finder, issue.condition, name) for name in issue.nodes)
             self.left.append(issue)
             return current, issue
+        if current.recipe.since(best.recipe):  # what was taken back may have been in a rule's way
+            self._given_up = {each for each in self._given_up if each[0] not in finders.SURVEYING}
         self._repairs.record(issue, current, best)
         return best, issue
 

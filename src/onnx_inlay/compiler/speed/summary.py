@@ -7,7 +7,8 @@ from functools import partial
 from onnx_inlay.artifact.plan import DeviceMs, Plan, Speed
 from onnx_inlay.compiler.execution.devices import Progress
 from onnx_inlay.compiler.execution.npu import Npu
-from onnx_inlay.compiler.ir.costs import macs
+from onnx_inlay.compiler.ir import ops
+from onnx_inlay.compiler.ir.costs import contracts
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
@@ -45,8 +46,11 @@ def with_speed(plan: Plan, cut: Cut, npu: Npu, progress: Progress) -> Plan:
 
 
 def workload(cut: Cut, times: Sequence[int]) -> Workload:
-    graph, by_type = cut.prepared.graph, [0, 0]
+    graph, by_type, elements = cut.prepared.graph, [0, 0], 0
     for nodes, time in zip(cut.npu_partitions, times, strict=True):
-        by_type[graph.quantises_activations(nodes)] += time
-    computing = sum(macs(graph, node) > 0 for node in cut.on_npu)
-    return Workload(by_type[0], by_type[1], computing, len(times))
+        is_quantised = graph.quantises_activations(nodes)
+        by_type[is_quantised] += time
+        light = (n for n in nodes if is_quantised and not (graph.is_qdq(n) or contracts(graph, n)))
+        written = (graph.writes[n][0] for n in light if graph.nodes[n].op_type not in ops.RESHAPES)
+        elements += sum(graph.values[name].elements for name in written)
+    return Workload(by_type[0], by_type[1], elements / 1e6, len(times))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from onnx_inlay.compiler.check import ranges
 from onnx_inlay.compiler.check.piece_runner import PieceError
-from onnx_inlay.compiler.ir.costs import contracts
+from onnx_inlay.compiler.ir.costs import contracts, total_macs
 from onnx_inlay.compiler.ir.pieces import side_by_side
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.survey import SurveyError
@@ -48,7 +48,8 @@ def refused_nodes(evaluation: Evaluation) -> Iterator[Issue]:
     for unit in graph.units(node for node, reason in on_cpu.items() if reason.refused):
         node = graph.centre(unit)
         alike.setdefault((graph.nodes[node].op_type, reasons.gist(on_cpu[node])), []).append(node)
-    for nodes in alike.values():
+    # A rule for heavy nodes often takes the light ones beside them too.
+    for nodes in sorted(alike.values(), key=lambda nodes: -total_macs(graph, nodes)):
         places = [graph.names([node]) for node in nodes]
         yield Issue("refused", places, on_cpu[nodes[0]].cause, unchanged(places))
 
