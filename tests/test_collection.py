@@ -65,14 +65,14 @@ def test_a_model_that_misleads_a_check_is_right_on_another_feed(tmp_path, model)
             assert stock.snr([expected[part]], [actual[part]]) >= least
 
 
-TAKES_NO_SEEDED_FEED = set()
-"""Stock runs none of our seeded feeds on these, so only their signatures are compared."""
+SHAPES = {"features_model.onnx": {"input_1": (1, 43844, 1)}}
+"""For those that run at none of the sizes that seeding guesses."""
 
 
 def stock_result(model, reference):
     """A feed that stock accepts and its outputs, or no feed."""
     for _, feed in candidate_feeds(
-        onnx.load_from_string(Source.from_file(model).skeleton().model), {}
+        onnx.load_from_string(Source.from_file(model).skeleton().model), SHAPES.get(model.name, {})
     ):
         try:
             return [(feed, reference.run(None, feed))]
@@ -90,7 +90,7 @@ def test_a_model_loads_and_converts_as_stock_runs_it(tmp_path, model):
             inlay.InferenceSession(model)
         return
     results = stock_result(model, reference)
-    assert bool(results) != (model.name in TAKES_NO_SEEDED_FEED), "no outputs are compared"
+    assert results, "no outputs are compared"
     ways = [(model, True), (model, True), (model, False), (model.read_bytes(), False)]
     for given, cache in ways:
         session = inlay.InferenceSession(given, cache=cache, base_dir=model.parent)

@@ -24,7 +24,7 @@ class CpuTarget:
     survey and are then left out of a build. `unbuildable` ones make a build fail.
     """
 
-    name, soc, sdk_version, highest_rank = "cpu-backed", "none", "1.0", 5
+    name, soc, sdk_version, highest_rank, fast_rank = "cpu-backed", "none", "1.0", 5, 4
     largest_context, options = 1 << 40, MappingProxyType({})
     arithmetic = Arithmetic("fp16", "float16", largest_integer=2**31 - 1, weight_bits=8)
 

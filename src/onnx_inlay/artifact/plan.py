@@ -120,6 +120,8 @@ class Rewrite:
     why: str
     exact: bool
     """Is it the same function, rounding apart?"""
+    saved_us: int | None = None
+    """By the estimate of the nodes around it. Below zero, it is the price of a cure."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,6 +219,18 @@ class DeviceMs:
 
 
 @dataclass(frozen=True, slots=True)
+class SlowPart:
+    """A block of the model, estimated alone."""
+
+    nodes: list[str]
+    """Of its first copy, the heaviest first."""
+    copies: int
+    estimate_us: int
+    """Of one copy."""
+    spilt_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Speed:
     """The NPU's time, as its maker's compiler estimates it. Nothing here was measured."""
 
@@ -234,6 +248,7 @@ class Speed:
     reference_chip: str = ""
     call_ms: float | None = None
     """The part of `device_ms` that each partition adds, however little it does."""
+    slowest: list[SlowPart] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

@@ -63,6 +63,8 @@ class Rewrite:
     cures: Kind
     why: str
     exact: bool
+    same_bits: bool
+    """Did the CPU give exactly the same values for it?"""
 
 
 Decision = Move | Demotion | Rewrite

@@ -14,15 +14,16 @@ from onnx_inlay.compiler.emit.plan_builder import Outcome, build_plan
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.recipe import Kind
 from onnx_inlay.compiler.rewrite import library
-from onnx_inlay.compiler.search import finders
 from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
+from onnx_inlay.compiler.search.finders import finders_for
 from onnx_inlay.compiler.search.loop import Search
 from onnx_inlay.compiler.search.opening import inheriting, opening_recipe
 from onnx_inlay.compiler.search.repairs import Repairs
-from onnx_inlay.compiler.speed.summary import with_speed
+from onnx_inlay.compiler.speed.summary import slowest_parts, with_speed
 from onnx_inlay.errors import CompileError, VerificationError
 from onnx_inlay.isolation import ChildError
-from onnx_inlay.targets.abilities import Advises
+from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.targets.abilities import Advises, Estimates
 
 
 class Variant(NamedTuple):
@@ -38,14 +39,12 @@ def settle(
     evaluator: Evaluator, repairs: Repairs, earlier: Variant | None, builds: bool
 ) -> Variant:
     """Unless it `builds`, the variant is only planned."""
-    recipe, steps = opening_recipe(evaluator, builds=builds), finders.SURVEYING
+    recipe = opening_recipe(evaluator, builds=builds)
     if earlier:
         recipe = inheriting(recipe, evaluator.preparer.prepare(recipe), earlier.evaluation)
     if builds and evaluator.unverifiable:
         evaluator.checks.require(Verification("not verified", evaluator.unverifiable))
-    if builds:
-        steps += finders.BUILDING + (() if evaluator.unverifiable else finders.VERIFYING)
-    search = Search(evaluator, steps, repairs)
+    search = Search(evaluator, finders_for(evaluator, builds=builds), repairs)
     best = search.run(recipe)
     plan = build_plan(
         evaluator.job,
@@ -57,9 +56,29 @@ def settle(
         _outcome(best) if builds else None,
     )
     evaluator.checks.require_share(plan)
-    if evaluator.policy.speed != "off":
-        plan = with_speed(plan, best.cut, best.devices.npu, evaluator.progress)
-    return Variant(plan, best)
+    return Variant(_timed(plan, best), best)
+
+
+def _timed(plan: Plan, best: Evaluation) -> Plan:
+    """A target that cannot say how long it takes gets a note, and no figure."""
+    evaluator = best.evaluator
+    if evaluator.policy.speed == "off" or not isinstance(best.target, Estimates):
+        return plan
+    if isinstance(best.estimates, ChildError):
+        note = f"The NPU's time could not be estimated: {plain_message(best.estimates)}."
+        return replace(plan, notes=[*plan.notes, note])
+    plan = with_speed(plan, best.cut, best.estimates, best.untuned.time, best.target)
+    if not (evaluator.tunes and plan.speed):
+        return plan
+    made = [rewrite for rewrite in best.recipe.rewrites if rewrite.cures != "refused"]
+    saved: dict[tuple[str, str, bool], int] = {}
+    for rewrite, found in zip(made, evaluator.times(made), strict=True):
+        if found.saved is not None:
+            row = rewrite.rule, rewrite.why, rewrite.exact
+            saved[row] = saved.get(row, 0) + found.saved
+    rows = [replace(r, saved_us=saved.get((r.rule, r.why, r.exact))) for r in plan.rewrites]
+    slowest = slowest_parts(best.cut, best.devices.npu, evaluator.progress)
+    return replace(plan, rewrites=rows, speed=replace(plan.speed, slowest=slowest))
 
 
 def _outcome(best: Evaluation) -> Outcome:

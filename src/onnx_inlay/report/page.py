@@ -46,6 +46,7 @@ def _groups(plan: Plan) -> dict[str, list[int]]:
         "choice": [other.nodes for other in plan.left_on_cpu],
         "repair": [repair.changed for repair in plan.repairs],
         "rewrite": [rewrite.nodes for rewrite in plan.rewrites],
+        "slow": [part.nodes for part in plan.speed.slowest] if plan.speed else [],
         "fusion": list(fused.values()),
     }
     position = {node.name: index for index, node in enumerate(plan.nodes)}

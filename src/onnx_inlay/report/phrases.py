@@ -10,6 +10,7 @@ from onnx_inlay.artifact.plan import (
     Plan,
     Repair,
     Rewrite,
+    SlowPart,
     Variant,
     Verification,
 )
@@ -112,6 +113,8 @@ def speed(plan: Plan) -> list[str]:
     has_cpu = len(plan.partitions) > len(plan.npu_partitions)
     left_out = "the CPU's nodes and the crossings" if has_cpu else "copying inputs and outputs"
     sentences = [f"{opening} Nothing was measured, and this leaves out {left_out}."]
+    if found.untuned_us > found.estimate_us:
+        sentences.append(f"Before the rewrites for speed it was {found.untuned_us:,} us.")
     if found.uncosted_ops:
         where = f", at {some(found.uncosted, 2)}" if found.uncosted else ""
         ops = plural(found.uncosted_ops, "op")
@@ -211,7 +214,16 @@ def variant(found: Variant) -> str:
 
 
 def rewrite(found: Rewrite) -> str:
-    return f"{found.rule} ({'exact' if found.exact else 'approximate'})"
+    facts = ["exact" if found.exact else "approximate"]
+    if saved := found.saved_us:
+        facts.append(f"{'saves' if saved > 0 else 'costs'} an estimated {abs(saved):,} us")
+    return f"{found.rule} ({', '.join(facts)})"
+
+
+def slow_part(part: SlowPart) -> str:
+    each = f" in each of {part.copies} copies" * (part.copies > 1)
+    spill = f", and spills {size(part.spilt_bytes)}" * bool(part.spilt_bytes)
+    return f"{part.estimate_us:,} us{each}{spill}"
 
 
 def fusion_counts(plan: Plan) -> dict[str, str]:

@@ -58,6 +58,10 @@ def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
     timed.sort(key=lambda part: -(part.estimate_us or 0))
     for part in sheet.section("Estimated time by partition", timed if timed[1:] else []):
         sheet.add(f"{part.estimate_us:,} us: partition {part.index} ({sheet.names(part.nodes)})", 2)
+    for slow in sheet.section(
+        "Slowest parts, each estimated alone", plan.speed.slowest if plan.speed else []
+    ):
+        sheet.add(f"{phrases.slow_part(slow)}: {sheet.names(slow.nodes)}", 2, 2)
     title = f"Variants; this report is for {phrases.dims(plan.dims) or 'one of them'}"
     for variant in sheet.section(title, plan.variants, len(plan.variants)):
         sheet.add(phrases.variant(variant), 2)

@@ -90,6 +90,8 @@ class Target(Protocol):
     arithmetic: Arithmetic
     highest_rank: int
     """Of most ops' tensors. It guides advice and rules, and decides nothing."""
+    fast_rank: int
+    """The highest at which it moves data at full speed."""
     largest_context: int
     """The bytes of weights that one partition may have."""
 

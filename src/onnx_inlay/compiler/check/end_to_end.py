@@ -54,9 +54,9 @@ class EndToEnd:
         wrong = shortfall(found, "wrong")
         return wrong and f"optimising it changed its answers: {wrong}"
 
-    def simulated(self, on_npu: Collection[int]) -> Score:
+    def simulated(self, on_npu: Collection[int], noise: Noise = ROUNDING) -> Score:
         """What the outputs would score if just these nodes rounded."""
-        noisy = self.reference.simulate(self.noise_model, on_npu, self.names, ROUNDING)
+        noisy = self.reference.simulate(self.noise_model, on_npu, self.names, noise)
         return self.worst_against(self.reference.values(self.names), noisy) if noisy else MISMATCH
 
     def _judge(

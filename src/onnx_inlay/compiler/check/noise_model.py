@@ -120,13 +120,16 @@ class _Disturber:
         return self._fitted(self._op("Add", x, self._op("Mul", x, error)), node)
 
     def _fitted(self, y: str, node: NodeProto) -> str:
-        """The error of a table or a fit does not shrink with its result."""
+        """The error of a table or a fit does not shrink with its result.
+
+        It has one sign, as it does not average out in the sums that follow, and chance would.
+        """
         known = self._arithmetic.kernel_errors.get(node.op_type)
         if not (known and self._noise.strength):
             return y
         x = self._clipped(self._op("Cast", node.input[0], to=FLOAT), -_FITTED, _FITTED)
         size = self._op("Add", self._op("Mul", self._op("Abs", x), known.of_input), known.absolute)
-        return self._op("Add", y, self._op("Mul", size, self._uniform(x, _REACH)))
+        return self._op("Add", y, size)
 
     def _stepped(self, x: str, real: str) -> str:
         limits = np.iinfo(self._graph.values[real].dtype)

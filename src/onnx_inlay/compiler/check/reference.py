@@ -41,6 +41,12 @@ class Reference:
                     known |= values
             return [{name: known[name] for name in names} for known in self._known]
 
+    def fetch(self, names: Iterable[str]) -> None:
+        """Get in one run what will be asked for bit by bit, if it fits."""
+        if self._bytes(wanted := set(names)) <= _BUDGET:
+            with contextlib.suppress(ChildError):
+                self.values(wanted, eager=False)
+
     def in_batches(self, names: Iterable[str]) -> Iterator[list[Feed]]:
         """As `values`, for more than memory should hold at once."""
         batch: list[str] = []

@@ -1,11 +1,13 @@
 """Replace some of a graph's nodes by others."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnx_inlay.compiler.ir.graph import Graph, Value
 from onnx_inlay.compiler.ir.order import keep_nodes, tidy
+from onnx_inlay.compiler.ir.patterns import kind_of
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import ModelProto, NodeProto, TensorProto
 from onnx_inlay.storage.stamps import digest
@@ -22,6 +24,22 @@ class Edit:
     """Of the new values and constants."""
     stands_for: Mapping[str, Sequence[str]]
     """The removed nodes whose work each added node does."""
+
+
+class Change(NamedTuple):
+    """An edit, the graph that it was made for, and the nodes there that the target takes."""
+
+    graph: Graph
+    edit: Edit
+    on_npu: Collection[int]
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for the same change in a repeated block."""
+        graph, old = self.graph, self.graph.named(self.edit.removed)
+        shapes = tuple(graph.values[name] for node in old for name in graph.reads[node])
+        new = tuple(node.op_type for node in self.edit.added), *self.edit.values.values()
+        return tuple(kind_of(graph, node) for node in old), shapes, new
 
 
 class Editor:

@@ -7,19 +7,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx_inlay.compiler.check.ranges import Range
+from onnx_inlay.compiler.ir.edits import Edit
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, Graph, Value
 from onnx_inlay.compiler.rewrite import operators
-from onnx_inlay.compiler.rewrite.errors import TooCostlyError, UnfitError
+from onnx_inlay.compiler.rewrite.errors import TooCostlyError, UnfitError, require
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS, FLOAT, element_of
-from onnx_inlay.formats.schema import AttributeProto, ModelProto, NodeProto
+from onnx_inlay.formats.schema import AttributeProto, ModelProto, NodeProto, TensorProto
 from onnx_inlay.targets.protocol import Target
 
 _MOST_ELEMENTS = 1 << 22
 """Of a new constant, unless the model has a larger one already."""
 _LARGEST_SETTING = 64
 """Elements. A larger constant plays no part in inferring a shape."""
+
+
+class Budget(NamedTuple):
+    """What rules may still add to a model."""
+
+    nodes: int = 1 << 12
+    """A build takes about a second for each thousand, and more beyond that."""
+    bytes: int = 1 << 26
+
+    def less(self, edit: Edit) -> "Budget":
+        size = sum(len(tensor.raw_data) for tensor in edit.constants)
+        return Budget(self.nodes - len(edit.added) + len(edit.removed), self.bytes - size)
 
 
 class Context(NamedTuple):
@@ -31,6 +44,7 @@ class Context(NamedTuple):
     """Of the float values, where they were measured."""
     refused: bool = False
     """Is the issue a refusal, and not a wrong value or a crash?"""
+    budget: Budget = Budget()
 
 
 class Builder:
@@ -44,6 +58,7 @@ class Builder:
         self.opsets = {o.domain.replace("ai.onnx", ""): o.version for o in graph.model.opset_import}
         self.nodes: list[NodeProto] = []
         self.tensors: dict[str, Tensor] = {}
+        self._views: dict[str, TensorProto] = {}
         self.stands_for: dict[str, int] = {}
         self.standing_for: Node | None = None
         """The one old node that new nodes do the work of. By default, all that they replace."""
@@ -66,6 +81,21 @@ class Builder:
         self.afford(array.size)
         info = Value(f"tensor({ELEMENTS[element_of(array.dtype.name)].name})", array.shape)
         return self._new("constant", info, lambda: array)
+
+    def view(self, weight: Tensor, shape: Sequence[int]) -> Tensor:
+        """A stored weight in another shape. Its bytes stay where they are."""
+        require(weight.name in self.graph.initializers, "a weight that is stored as it is")
+        info = weight.info._replace(shape=tuple(shape))
+        view = self._new("view", info, lambda: weight.value.reshape(shape))
+        stored = self._views[view.name] = TensorProto()
+        stored.CopyFrom(self.graph.initializers[weight.name])
+        stored.name, stored.dims[:] = view.name, shape
+        return view
+
+    def stored(self, constant: Tensor) -> TensorProto:
+        if constant.name in self._views:
+            return self._views[constant.name]
+        return schema.make_tensor(constant.name, constant.value)
 
     def afford(self, elements: int) -> None:
         """Call this before making a large array."""
@@ -120,6 +150,8 @@ class Builder:
         node.input.extend(tensor.name if tensor else "" for tensor in inputs)
         node.output.extend(tensor.name for tensor in results)
         self.nodes.append(node)
+        if len(self.nodes) > self.context.budget.nodes:
+            raise TooCostlyError(f"it would add over {self.context.budget.nodes:,} nodes")
         if self.standing_for:
             self.stands_for[node.name] = self.standing_for.index
         return results

@@ -10,6 +10,7 @@ from itertools import islice
 from onnx_inlay.compiler.check import metrics
 from onnx_inlay.compiler.check.comparer import Comparer
 from onnx_inlay.compiler.check.judge import Marks, score
+from onnx_inlay.compiler.check.metrics import Score
 from onnx_inlay.compiler.check.reference import Reference
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.costs import total_macs
@@ -30,16 +31,20 @@ _CLOSE = Marks(30, 20, 10)
 _MOST_GROWTH, _SPARE_MACS = 8, 1 << 30
 
 
-def objections(
+def compare(
     graph: Graph,
     edits: Sequence[tuple[Edit, bool]],
     reference: Reference | None,
     cpu: Cpu,
     arithmetic: Arithmetic,
-) -> list[str | None]:
-    """What is wrong with each edit, if anything. Each comes with whether it is exact."""
+) -> list[Score | str]:
+    """Each edit's score, or what is wrong with it. Each comes with whether it is exact."""
     after = edited(graph, [edit for edit, _ in edits])
-    found: list[str | None] = []
+    found: list[Score | str] = []
+    if reference:
+        reference.fetch(
+            name for edit, _ in edits for name in graph.boundary(graph.named(edit.removed))[0]
+        )
     for edit, exact in edits:
         old = cut_out(graph, graph.named(edit.removed))
         new = cut_out(after, after.named(edit.stands_for))
@@ -59,7 +64,7 @@ def _inputs(old: Piece, new: Piece, reference: Reference | None, cpu: Cpu) -> li
     """The real values, or seeded ones where the whole model does not run on the CPU."""
     if reference:
         with contextlib.suppress(ChildError):
-            return reference.values({*old.inputs, *new.inputs})
+            return reference.values({*old.inputs, *new.inputs}, eager=False)
     seeded = [feed for _, feed in islice(candidate_feeds(schema.parse(old.skeleton.model), {}), 4)]
     for feed in seeded:
         with contextlib.suppress(ChildError):
@@ -76,7 +81,7 @@ def _difference(
     feeds: list[Feed],
     cpu: Cpu,
     arithmetic: Arithmetic,
-) -> str | None:
+) -> Score | str:
     old, new = pieces
     comparer = Comparer(graph, [old.nodes], arithmetic)
     model = schema.parse(new.skeleton.model)
@@ -91,4 +96,4 @@ def _difference(
     found = metrics.worst(score(comparer, name, expected, actual) for name in names)
     in_float32 = all(graph.values[name].dtype != "float16" for name in names)
     marks = _EXACT if exact and in_float32 else _CLOSE
-    return None if marks.met_by(found) else f"on the CPU it differs from the original: {found}"
+    return found if marks.met_by(found) else f"on the CPU it differs from the original: {found}"

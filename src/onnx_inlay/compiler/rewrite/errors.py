@@ -5,7 +5,7 @@ class UnfitError(Exception):
     """The rule does not apply to this node."""
 
 
-class TooCostlyError(UnfitError):
+class TooCostlyError(Exception):
     """It applies, but its constants or its compute would blow up. The report says so."""
 
 

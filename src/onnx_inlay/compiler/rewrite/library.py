@@ -2,6 +2,7 @@
 
 from onnx_inlay.compiler.rewrite.rule import Rule
 from onnx_inlay.compiler.rewrite.rules import (
+    activations,
     attention,
     convolutions,
     definition,
@@ -9,9 +10,11 @@ from onnx_inlay.compiler.rewrite.rules import (
     elementwise,
     fourier,
     gelu,
+    heads,
     indexing,
     integers,
     layer_norms,
+    layouts,
     linear_maps,
     masks,
     normalisation,
@@ -29,6 +32,8 @@ RULES = (
     # For values that strain the target's floats.
     normalisation.normalisation,
     masks.mask_fill,
+    activations.gelu_by_sigmoid,
+    activations.gelu_by_swish,
     scaling.scaling,
     # For particular ops.
     qoperators.qoperator_as_qdq,
@@ -67,8 +72,17 @@ RULES = (
     pools.lp_pool_as_sums,
     linear_maps.axis_by_axis,
     linear_maps.linear_map,
+    # For speed.
+    masks.without_nan_guard,
+    masks.mask_by_arithmetic,
+    heads.grouped_queries,
+    heads.transpose_the_smaller,
+    heads.attention_by_head,
+    layouts.tall_as_wide,
+    layouts.table_in_tiles,
     # For many ops, where nothing above fits.
     rank.fewer_axes,
+    rank.axes_within_the_limit,
     integers.logic_as_arithmetic,
     integers.cast_in_two_steps,
     types.other_type,

@@ -21,6 +21,8 @@ class Rule:
     """Is it the same function, rounding apart?"""
     for_range: bool
     """Is it also tried where values strain the target's floats?"""
+    for_speed: bool
+    """Is it also tried wherever it fits, to see if it is faster?"""
     for_quantised: bool
     """May it take an op that works on quantised integers themselves?"""
     propose: Propose
@@ -36,13 +38,24 @@ class Rule:
 
 
 def rule(
-    op_types: str = "", *, exact: bool = True, for_range: bool = False, for_quantised: bool = False
+    op_types: str = "",
+    *,
+    exact: bool = True,
+    for_range: bool = False,
+    for_speed: bool = False,
+    for_quantised: bool = False,
 ) -> Callable[[Propose], Rule]:
     """Make a function a rule of the same name. It raises `UnfitError` where it does not apply."""
 
     def make(propose: Propose) -> Rule:
         return Rule(
-            propose.__name__, frozenset(op_types.split()), exact, for_range, for_quantised, propose
+            propose.__name__,
+            frozenset(op_types.split()),
+            exact,
+            for_range,
+            for_speed,
+            for_quantised,
+            propose,
         )
 
     return make

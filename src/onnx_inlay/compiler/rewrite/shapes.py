@@ -37,7 +37,7 @@ def transpose(op: Builder, x: Tensor, order: Sequence[int]) -> Tensor:
     sizes = [math.prod(x.shape[axis] for axis in run) for run in sorted(runs)]
     wanted = [sorted(runs).index(run) for run in runs]
     result = [x.shape[axis] for axis in order]
-    if len(runs) <= op.context.target.highest_rank:
+    if len(runs) <= op.context.target.fast_rank:
         moved = op.Transpose(reshape(op, x, sizes), perm=wanted) if len(runs) > 1 else x
         return reshape(op, moved, result)
     # Bringing one axis to its place leaves at most four runs, whatever the rank.
@@ -89,9 +89,14 @@ def take(op: Builder, x: Tensor, axis: int, places: Any) -> Tensor:
     if np.array_equal(places, np.arange(x.shape[axis])):
         return x
     shape = [*x.shape[:axis], len(places), *x.shape[axis + 1 :]]
-    if x.rank >= op.context.target.highest_rank:
-        x, axis = around(op, x, axis), 1
     runs = np.split(places, 1 + np.flatnonzero(np.diff(places) != 1))
+    if x.rank > op.context.target.fast_rank and len(runs) == 1 and places.size:
+        inner = math.prod(x.shape[axis + 1 :])
+        rows = reshape(op, x, [math.prod(x.shape[:axis]), x.shape[axis] * inner])
+        bounds = {"starts": [places[0] * inner], "ends": [(places[-1] + 1) * inner]}
+        return reshape(op, op.Slice(rows, axes=[1], **bounds), shape)
+    if x.rank > op.context.target.fast_rank:
+        x, axis = around(op, x, axis), 1
     if len(runs) > _MOST_SLICES or not places.size:
         return reshape(op, op.Gather(x, places.astype(np.int32), axis=axis), shape)
     slices = [op.Slice(x, starts=[run[0]], ends=[run[-1] + 1], axes=[axis]) for run in runs]

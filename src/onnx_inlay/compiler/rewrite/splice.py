@@ -45,7 +45,7 @@ def splice(anchor: Node, redefined: Mapping[Tensor, Tensor], op: Builder) -> Edi
     names = dict.fromkeys(name for node in added for name in (*node.input, *node.output))
     fresh = [op.tensors[name] for name in names if name and name not in graph.values]
     values = {tensor.name: tensor.info for tensor in fresh}
-    constants = [schema.make_tensor(t.name, t.value) for t in fresh if t.is_constant]
+    constants = [op.stored(tensor) for tensor in fresh if tensor.is_constant]
     constants += (schema.make_tensor(name, array) for name, array in known.items())
     stands_for = {}
     for node in added:

@@ -20,6 +20,8 @@ class Maker(Protocol):
 
     def tensor(self, name: str) -> "Tensor": ...
 
+    def constant(self, value: Any) -> "Tensor": ...
+
     def call(self, op_type: str, *inputs: Any, **settings: Any) -> Sequence["Tensor"]: ...
 
 
@@ -32,7 +34,7 @@ class Tensor:
         self, maker: Maker, name: str, info: Value, read: Callable[[], Any] | None = None
     ) -> None:
         require(info.fixed and info.element, "tensors of fixed shape")
-        self._maker, self.name, self.info, self._read = maker, name, info, read
+        self.maker, self.name, self.info, self._read = maker, name, info, read
         self.shape: list[int] = info.dims
         self.rank, self.size = len(self.shape), math.prod(self.shape)
         self.dtype, self.is_float = info.dtype, info.is_float
@@ -54,22 +56,22 @@ class Tensor:
 
     @property
     def producer(self) -> "Node | None":
-        index = self._maker.graph.producer.get(self.name)
-        return None if index is None or self.is_constant else Node(self._maker, index)
+        index = self.maker.graph.producer.get(self.name)
+        return None if index is None or self.is_constant else Node(self.maker, index)
 
     @property
     def readers(self) -> list["Node"]:
-        return [Node(self._maker, node) for node in self._maker.graph.consumers.get(self.name, ())]
+        return [Node(self.maker, node) for node in self.maker.graph.consumers.get(self.name, ())]
 
     @property
     def is_output(self) -> bool:
-        return self.name in self._maker.graph.outputs
+        return self.name in self.maker.graph.outputs
 
     def axis(self, axis: int) -> int:
         return axis + self.rank if axis < 0 else axis
 
     def _binary(self, op_type: str, left: Any, right: Any) -> "Tensor":
-        return self._maker.call(op_type, left, right)[0]
+        return self.maker.call(op_type, left, right)[0]
 
     def __add__(self, other: Any) -> "Tensor":
         return self._binary("Add", self, other)
@@ -93,7 +95,7 @@ class Tensor:
         return self._binary("MatMul", self, other)
 
     def __neg__(self) -> "Tensor":
-        return self._maker.call("Neg", self)[0]
+        return self.maker.call("Neg", self)[0]
 
     __radd__, __rmul__ = __add__, __mul__
 

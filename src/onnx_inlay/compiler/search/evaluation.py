@@ -4,7 +4,7 @@ Each is worked out when it is first asked for, so a refusal needs no build. Noth
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
 
@@ -26,12 +26,14 @@ from onnx_inlay.compiler.partition.pins import pins
 from onnx_inlay.compiler.partition.placement import Placement
 from onnx_inlay.compiler.partition.survey import SurveyError, survey
 from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer
-from onnx_inlay.compiler.recipe import Recipe
+from onnx_inlay.compiler.recipe import Recipe, Rewrite
 from onnx_inlay.compiler.request import Checks, Job, Policy
 from onnx_inlay.compiler.rewrite.engine import Rewriter
+from onnx_inlay.compiler.speed.pricing import Pricer, Times
 from onnx_inlay.errors import InputError
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
+from onnx_inlay.targets.abilities import Estimate, Estimates
 
 PARTITION_PRICE = 0.1
 """The share of a model's compute that it is worth giving to the CPU to save one partition."""
@@ -58,10 +60,16 @@ class Evaluator:
         self.baseline = Baseline(job, devices.cpu, progress)
         self.rewriter = Rewriter(self.baseline, devices)
         self.rewritten = lru_cache(maxsize=4)(self.rewriter.applied)
+        self.pricer = Pricer(devices.npu, progress)
         self.passed: Passed = {}
+        self.tunes = policy.speed == "tune" and policy.rewrite
+        self.tunes &= isinstance(devices.npu.target, Estimates)
 
     def __call__(self, recipe: Recipe) -> "Evaluation":
         return Evaluation(recipe, self)
+
+    def times(self, rewrites: Sequence[Rewrite]) -> list[Times]:
+        return self.pricer.times([self.rewriter.changes[rewrite] for rewrite in rewrites])
 
     @cached_property
     def unverifiable(self) -> str | None:
@@ -117,6 +125,27 @@ class Evaluation:
         return Cost(round(work, 9), blocked, len(self.cut.placement.exposed))
 
     @cached_property
+    def estimates(self) -> list[Estimate] | ChildError:
+        npu, progress = self.devices.npu, partial(self.progress, "estimating the time")
+        try:
+            return npu.each(npu.estimate, self.cut.pieces(), progress)
+        except ChildError as error:
+            return error
+
+    @property
+    def time(self) -> int | None:
+        found = self.estimates
+        return None if isinstance(found, ChildError) else sum(each.microseconds for each in found)
+
+    @property
+    def tunings(self) -> list[Rewrite]:
+        return [rewrite for rewrite in self.recipe.rewrites if rewrite.cures == "slow"]
+
+    @cached_property
+    def untuned(self) -> "Evaluation":
+        return self.evaluator(self.recipe.without(self.tunings)) if self.tunings else self
+
+    @cached_property
     def built(self) -> list[Built]:
         """The partitions that build."""
 
@@ -127,6 +156,11 @@ class Evaluation:
 
         progress = partial(self.progress, "building")
         return [*filter(None, self.devices.npu.each(build, self.cut.pieces(), progress))]
+
+    @property
+    def is_built(self) -> bool:
+        whole = [piece for piece in self.built if not (piece.declined or piece.added)]
+        return len(whole) == len(self.cut.npu_partitions)
 
     @property
     def inputs(self) -> Inputs:
@@ -173,7 +207,8 @@ class Evaluation:
     def outputs(self) -> list[Feed] | ChildError:
         """Of the whole artifact, on stock ONNX Runtime."""
         self.progress("running the artifact in a fresh process", 0, 1)
-        run = self.end_to_end.source_run
+        run = self.evaluator.baseline.source_run
+        assert isinstance(run, SourceRun)
         with self.devices.store.scratch() as scratch:
             (folder := scratch / "artifact").mkdir()
             assemble([Part(self.cut, self.built, path := folder / "model.onnx")], self.devices)

@@ -8,6 +8,9 @@ from onnx_inlay.compiler.check.piece_runner import Inputs, PieceError
 from onnx_inlay.compiler.recipe import Kind, Names, Reason
 from onnx_inlay.compiler.search.evaluation import Evaluation
 
+Severity = Callable[[Evaluation], float]
+"""How much of an issue an evaluation has. It is gone at zero."""
+
 
 class Price(IntEnum):
     """The most that a cure costs."""
@@ -23,8 +26,7 @@ class Issue:
     places: Sequence[Names]
     """The nodes of each copy of it."""
     evidence: str
-    severity: Callable[[Evaluation], float]
-    """How much of it another evaluation has. It is gone at zero."""
+    severity: Severity
     least_gain: float = 1
     """A smaller fall in severity is no cure."""
     shows_in_outputs: bool = False
@@ -51,12 +53,12 @@ class Issue:
         return self.inputs.condition if self.inputs else None
 
 
-def unchanged(places: Sequence[Names]) -> Callable[[Evaluation], float]:
+def unchanged(places: Sequence[Names]) -> Severity:
     """A severity: how many of these places no rewrite has touched."""
     return lambda other: sum(len(other.graph.named(place)) == len(place) for place in places)
 
 
-def on_the_npu(found_in: Evaluation, places: Sequence[Names]) -> Callable[[Evaluation], float]:
+def on_the_npu(found_in: Evaluation, places: Sequence[Names]) -> Severity:
     """A severity: how many of these places have work on the NPU, in any form."""
     return lambda other: sum(bool(successors(found_in, place, other)) for place in places)
 

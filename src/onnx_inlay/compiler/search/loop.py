@@ -6,7 +6,8 @@ Issues are taken in the order of their finders, so being right comes before any 
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from onnx_inlay.compiler.recipe import Decision, Kind, Recipe, Rewrite
 from onnx_inlay.compiler.search import finders
@@ -93,7 +94,8 @@ class Search:
     ) -> Evaluation | None:
         """Each candidate is first rid of the issues that the `earlier` finders see in it."""
         best = None
-        for recipe in (recipe for propose in proposers for recipe in propose(issue, current)):
+        offers = (self._fastest_first(current, propose(issue, current)) for propose in proposers)
+        for recipe in chain.from_iterable(offers):
             recipe = recipe.without([*filter(self._is_rejected, recipe.since(current.recipe))])
             if recipe == current.recipe:
                 continue
@@ -110,6 +112,17 @@ class Search:
             if best and best.cost <= current.cost:
                 break
         return best
+
+    def _fastest_first(self, current: Evaluation, recipes: Iterable[Recipe]) -> Iterable[Recipe]:
+        """Of cures that cost the same, the first that works is kept."""
+        if not self._evaluate.tunes or len(recipes := list(recipes)) < 2:
+            return recipes
+
+        def added_time(recipe: Recipe) -> float:
+            new = [each for each in recipe.since(current.recipe) if isinstance(each, Rewrite)]
+            return sum(found.added for found in self._evaluate.times(new))
+
+        return sorted(recipes, key=added_time)
 
     def _is_rejected(self, decision: Decision) -> bool:
         return _as_tried(decision) in self.rejections

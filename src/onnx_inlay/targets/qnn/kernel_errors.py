@@ -10,7 +10,7 @@ MEASURED = {
     "HardSigmoid": KernelError(0, 1.2e-05),
     "HardSwish": KernelError(6.8e-05, 1.3e-04),
     "Selu": KernelError(1.2e-04, 1.3e-05),
-    "Sigmoid": KernelError(5.2e-05, 5.6e-05),
+    "Sigmoid": KernelError(2.7e-03),
     "Sin": KernelError(7.5e-05, 3.2e-04),
     "Softplus": KernelError(1.1e-02),
 }
@@ -18,6 +18,6 @@ KERNEL_ERRORS = MEASURED | {
     "FastGelu": MEASURED["Gelu"],
     # It runs only inside a fused Gelu, which multiplies it by half of its input.
     "Erf": KernelError(2 * MEASURED["Gelu"].of_input),
-    "QuickGelu": KernelError(0, MEASURED["Sigmoid"].absolute + MEASURED["Sigmoid"].of_input),
+    "QuickGelu": KernelError(0, MEASURED["Sigmoid"].absolute),
     "Tan": MEASURED["Sin"],
 }

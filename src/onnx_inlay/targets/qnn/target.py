@@ -54,7 +54,7 @@ class Qnn:
     arithmetic = Arithmetic(
         "fp16", "float16", 2**31 - 1, weight_bits=8, kernel_errors=KERNEL_ERRORS
     )
-    highest_rank = 5
+    highest_rank, fast_rank = 5, 4
     largest_context = 3 << 30  # a context must fit in about 3.5 GB, its own buffers included
     takes_attention = False
     reference_chip = "QCS9075"  # one of the few that Qualcomm's compiler has a model of time for

@@ -7,14 +7,13 @@ import numpy as np
 
 from onnx_inlay.compiler.ir.functions import expand
 from onnx_inlay.compiler.rewrite.builder import Builder
-from onnx_inlay.compiler.rewrite.errors import TooCostlyError, UnfitError, require
+from onnx_inlay.compiler.rewrite.errors import UnfitError, require
 from onnx_inlay.compiler.rewrite.rule import Replacement, rule
 from onnx_inlay.compiler.rewrite.shapes import cast, reshape
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import FunctionProto, GraphProto, NodeProto
 
-_MOST_STEPS = 32
 _Values = dict[str, Tensor]
 
 
@@ -111,10 +110,8 @@ def _unrolled(
     body: GraphProto, inputs: list[Tensor], scanned: int, values: _Values, op: Builder
 ) -> list[Tensor]:
     state, sequences = inputs[:-scanned], inputs[-scanned:]
-    if (length := sequences[0].shape[0]) > _MOST_STEPS:
-        raise TooCostlyError(f"it would unroll {length:,} steps")
     steps = []
-    for step in range(length):
+    for step in range(sequences[0].shape[0]):
         items = [op.Gather(sequence, step, axis=0) for sequence in sequences]
         results = _call(body, [*state, *items], values, op)
         state = results[: len(state)]

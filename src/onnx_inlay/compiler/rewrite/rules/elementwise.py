@@ -103,7 +103,7 @@ def two_at_a_time(node: Node, op: Builder) -> Tensor:
     return result * (1 / len(node.inputs)) if node.op_type == "Mean" else result
 
 
-@rule("Pow")
+@rule("Pow", for_speed=True)
 def plain_power(node: Node, op: Builder) -> Tensor:
     """A small whole power as products, and any other with its exponent in the base's type."""
     x, exponent = node.inputs

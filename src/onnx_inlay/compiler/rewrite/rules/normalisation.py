@@ -30,7 +30,7 @@ class _Statistic(NamedTuple):
     exact: bool = True
 
 
-@rule("Pow Mul ReduceSumSquare ReduceL2", for_range=True)
+@rule("Pow Mul ReduceSumSquare ReduceL2", for_range=True, for_speed=True)
 def normalisation(node: Node, op: Builder) -> Replacement:
     x, reduction = node.x, _reduction_of_squares(node)
     axes = reduced_axes(reduction)

@@ -1,4 +1,4 @@
-"""Merge axes around what is refused for its rank.
+"""Merge axes around what is refused or slow for its rank.
 
 All the nodes around a tensor of too high a rank are rebuilt together. Each reshapes its inputs to
 few axes and its results back, and those reshapes cancel, so the tensor itself never exists.
@@ -7,6 +7,7 @@ few axes and its results back, and those reshapes cancel, so the tensor itself n
 import math
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +18,28 @@ from onnx_inlay.compiler.rewrite.rule import Replacement, rule
 from onnx_inlay.compiler.rewrite.shapes import around, reduced_axes, reshape, take, transpose
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 
-_ALONG_AN_AXIS = ops.family("ArgMax ArgMin Concat Hardmax LogSoftmax Softmax Split TopK")
+_ALONG_AN_AXIS = ops.family("ArgMax ArgMin Concat Hardmax LogSoftmax Softmax TopK")
 _REDUCTIONS = ops.family("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum")
 _New = dict[Tensor, Tensor]
 
 
-@rule(for_quantised=True)
+@rule(for_speed=True, for_quantised=True)
 def fewer_axes(node: Node, op: Builder) -> Replacement:
-    graph, highest = op.graph, op.context.target.highest_rank
+    target = op.context.target
+    require(max(x.rank for x in (*node.inputs, *node.outputs)) > target.fast_rank, "many axes")
+    return _merged(node, op, target.fast_rank)
+
+
+@rule(for_quantised=True)
+def axes_within_the_limit(node: Node, op: Builder) -> Replacement:
+    """The region is smaller, so it may fit where that of `fewer_axes` holds an unknown op."""
+    highest = op.context.target.highest_rank
     require(max(x.rank for x in (*node.inputs, *node.outputs)) >= highest, "many axes")
+    return _merged(node, op, highest)
+
+
+def _merged(node: Node, op: Builder, highest: int) -> Replacement:
+    graph = op.graph
 
     def too_high(name: str) -> bool:
         return len(graph.values[name].dims) > highest and not graph.is_constant(name)
@@ -52,6 +66,9 @@ def _lowered(node: Node, new: _New, op: Builder) -> Sequence[Tensor]:
         return [transpose(op, x, node.get("perm") or range(x.rank)[::-1])]
     if op_type in ops.ELEMENTWISE:
         return _elementwise(node, new, op)
+    if op_type == "Split" or (op_type == "Gather" and node.inputs[1].is_constant):
+        axis = x.axis(node.get("axis"))
+        return [_picked(node, new, op, axis, places) for places in _parts(node, axis)]
     if op_type in _ALONG_AN_AXIS:
         require(op.opsets[""] >= 13 or "max" not in op_type[1:], "an axis that is not flattened")
         axis = x.axis(node.get("axis"))
@@ -68,9 +85,28 @@ def _lowered(node: Node, new: _New, op: Builder) -> Sequence[Tensor]:
         return [op.Gather(table, reshape(op, indices, [indices.size]), axis=1)]
     if op_type == "MatMul":
         return [matmul(op, x, new.get(node.inputs[1], node.inputs[1]))]
-    for axis, picked in _picks(node).items():
-        x = take(op, x, axis, picked)
+    (axis, places), *others = _picks(node).items()
+    x = _picked(node, new, op, axis, places)
+    for axis, places in others:
+        x = take(op, x, axis, places)
     return [x]
+
+
+def _parts(node: Node, axis: int) -> list[Any]:
+    """The places along its axis that each result of a Split or a Gather has."""
+    if node.op_type == "Gather":
+        return [node.inputs[1].value.ravel() % node.x.shape[axis]]
+    ends = np.cumsum([y.shape[axis] for y in node.outputs])
+    return np.split(np.arange(ends[-1]), ends[:-1])
+
+
+def _picked(node: Node, new: _New, op: Builder, axis: int, places: Any) -> Tensor:
+    """A part of a transposed tensor is taken first, which leaves fewer axes to transpose."""
+    maker = node.x.producer
+    if maker and maker.op_type == "Transpose" and maker.y in new and len(places) == 1:
+        order = maker.get("perm") or range(node.x.rank)[::-1]
+        return transpose(op, take(op, new.get(maker.x, maker.x), order[axis], places), order)
+    return take(op, new.get(node.x, node.x), axis, places)
 
 
 def _picks(node: Node) -> dict[int, Sequence[int]]:
@@ -101,6 +137,8 @@ def _elementwise(node: Node, new: _New, op: Builder) -> list[Tensor]:
     sizeable = [axis for axis, size in enumerate(shape) if size > 1]
     alike = groupby(sizeable, key=lambda axis: [sizes[axis] == 1 for sizes in padded.values()])
     runs = [list(axes) for _, axes in alike]
+    if len(sizeable) <= op.context.target.fast_rank:  # the last axes then keep their layout
+        runs = [[axis] for axis in sizeable]
     merged = {
         x: reshape(
             op, new.get(x, x), [math.prod(sizes[axis] for axis in run) for run in runs] or [1]

@@ -6,12 +6,11 @@ from functools import partial
 import numpy as np
 
 from onnx_inlay.compiler.rewrite.builder import Builder
-from onnx_inlay.compiler.rewrite.errors import TooCostlyError, require
+from onnx_inlay.compiler.rewrite.errors import require
 from onnx_inlay.compiler.rewrite.rule import Replacement, rule
 from onnx_inlay.compiler.rewrite.shapes import reshape, take
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 
-_MOST_STEPS = 64
 _USUAL_ACTIVATIONS = {"RNN": "Tanh", "GRU": "Sigmoid Tanh", "LSTM": "Sigmoid Tanh Tanh"}
 _Activation = Callable[[Tensor], Tensor]
 _State = list[Tensor]
@@ -22,9 +21,7 @@ _Step = Callable[..., _State]
 @rule("GRU LSTM RNN")
 def unrolled_steps(node: Node, op: Builder) -> Replacement:
     require(not node.get("layout"), "time as the first axis")
-    steps, directions = node.x.shape[0], node.required("R").shape[0]
-    if steps * directions > _MOST_STEPS:
-        raise TooCostlyError(f"it would unroll {steps * directions:,} steps")
+    directions = node.required("R").shape[0]
     runs = [_Direction(node, op, index).run() for index in range(directions)]
     # Each step's hidden values have the directions second, and each last state has them first.
     results = zip(node.proto.output, zip(*runs, strict=True), (1, 0, 0), strict=False)

@@ -1,9 +1,9 @@
-"""Each finder reads the issues of one sort off an evaluation. The cheapest to find come first."""
+"""Each finder reads the issues of one sort off an evaluation."""
 
 from collections.abc import Callable, Iterable
 
-from onnx_inlay.compiler.search.evaluation import Evaluation
-from onnx_inlay.compiler.search.finders import accuracy, faults, placement
+from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
+from onnx_inlay.compiler.search.finders import accuracy, faults, placement, speed
 from onnx_inlay.compiler.search.issue import Issue
 
 Finder = Callable[[Evaluation], Iterable[Issue]]
@@ -15,14 +15,24 @@ SURVEYING: tuple[Finder, ...] = (
     placement.strained_ranges,
     placement.futile_rewrites,
 )
-BUILDING: tuple[Finder, ...] = (faults.declined_nodes, faults.failed_builds)
-VERIFYING: tuple[Finder, ...] = (
-    accuracy.ruined_edge_cases,
-    faults.wrong_groups,
-    faults.wrong_partitions,
-    accuracy.lost_precision,
-    accuracy.coarse_fusions,
-    accuracy.coarse_groups,
-    faults.spoilt_outputs,
-    accuracy.unmet_demand,
-)
+
+
+def finders_for(evaluator: Evaluator, *, builds: bool) -> list[Finder]:
+    """The cheapest come first. Tuning takes no run, so the forms are settled before any."""
+    tunes, verifies = evaluator.tunes, builds and not evaluator.unverifiable
+    wanted: dict[Finder, bool] = {
+        speed.slow_forms: tunes,
+        faults.declined_nodes: builds,
+        faults.failed_builds: builds,
+        accuracy.ruined_edge_cases: verifies,
+        faults.wrong_groups: verifies,
+        faults.wrong_partitions: verifies,
+        accuracy.lost_precision: verifies,
+        speed.costly_tuning: verifies,
+        accuracy.coarse_fusions: verifies,
+        accuracy.coarse_groups: verifies,
+        faults.spoilt_outputs: verifies,
+        accuracy.unmet_demand: verifies,
+        speed.vain_tuning: tunes,
+    }
+    return [*SURVEYING, *(finder for finder, is_wanted in wanted.items() if is_wanted)]

@@ -1,13 +1,15 @@
 """The issues in which the kernels are right, and their rounding or their fits cost too much."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 from onnx_inlay.compiler.check import precision_loss, ranges
 from onnx_inlay.compiler.check.conclusion import lowest
 from onnx_inlay.compiler.check.judge import CLEAN, UNHARMED, Verdict
-from onnx_inlay.compiler.check.piece_runner import Inputs
+from onnx_inlay.compiler.check.noise_model import KERNELS
+from onnx_inlay.compiler.check.piece_runner import Inputs, Parts
+from onnx_inlay.compiler.check.probes import Part
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.search.evaluation import Evaluation
@@ -19,6 +21,10 @@ _FUSING_LOSS = 18.0
 """Decibels. Eight groups in a row may lose 9, and this is as much again."""
 _LEAST_GAIN = 0.5
 """Decibels. A score moves by less when the same sums are only taken in another order."""
+_SPARE = 3.0
+"""Decibels to aim above a demand, since the other parts err too, and other feeds score less."""
+_MOST_SIMULATED = 64
+"""Copies. Each takes a run of the model on the CPU."""
 _MOST_MOVED = 0.5
 """Of the model's compute. A demand that needs more on the CPU is out of the NPU's reach."""
 
@@ -65,24 +71,28 @@ def coarse_groups(evaluation: Evaluation) -> Iterator[Issue]:
     for group in sorted(scores, key=scores.__getitem__):
         kinds.setdefault(reasons.op_types(evaluation.graph, group), []).append(group)
     for groups in (groups for groups in kinds.values() if scores[tuple(groups[0])] < _FINE):
-        yield from _falling_short(evaluation, groups)
+        yield from _falling_short(evaluation, groups, only_the_worst=evaluation.evaluator.tunes)
 
 
 def unmet_demand(evaluation: Evaluation) -> Iterator[Issue]:
-    """The worst groups, as many as hold the share of the error that has to go."""
     graph, cut, scores = evaluation.graph, evaluation.cut, evaluation.probed.scores
     demand, reached = evaluation.evaluator.checks.min_snr, lowest(evaluation.verdicts)
     if demand is None or reached is None or reached >= demand or not scores:
         return
-    ranked = sorted(scores, key=scores.__getitem__)
-    errors = list(accumulate(10 ** (-scores[group] / 10) for group in ranked))
-    excess = errors[-1] * (1 - 10 ** ((reached - demand - 2 * _LEAST_GAIN) / 10))
-    groups = ranked[: 1 + sum(error < excess for error in errors)]
+    groups = _holding_the_excess(scores, reached, demand)
     moved = [node for node, reason in cut.on_cpu.items() if reason == reasons.FOR_ACCURACY]
     staying = total_macs(graph, cut.on_npu.difference(*groups))
     if staying and staying >= (1 - _MOST_MOVED) * total_macs(graph, [*cut.on_npu, *moved]):
         why = f"the model scores {reached:.1f} dB, short of --min-snr {demand:g}"
         yield replace(_rounding(evaluation, groups, why, None), reason=reasons.FOR_ACCURACY)
+
+
+def _holding_the_excess(scores: Mapping[Part, float], reached: float, demand: float) -> list[Part]:
+    """The worst parts, as many as hold the share of the error that has to go."""
+    ranked = sorted(scores, key=scores.__getitem__)
+    errors = list(accumulate(10 ** (-scores[part] / 10) for part in ranked))
+    excess = errors[-1] * (1 - 10 ** ((reached - demand - _SPARE) / 10))
+    return ranked[: 1 + sum(error < excess for error in errors)]
 
 
 def _rounding(
@@ -94,13 +104,19 @@ def _rounding(
     return Issue("imprecise", places, why, severity, reason=reason, inputs=inputs)
 
 
-def _falling_short(evaluation: Evaluation, parts: Sequence[Sequence[int]]) -> Iterator[Issue]:
+def _falling_short(
+    evaluation: Evaluation, parts: Parts, *, only_the_worst: bool = False
+) -> Iterator[Issue]:
     """If the outputs are wrong or short of the demand, these parts may be why."""
     demand, reached = evaluation.evaluator.checks.min_snr, lowest(evaluation.verdicts)
     if any(v.outcome != "rounding" and not v.is_right for v in evaluation.verdicts.values()):
         demand = max(demand or 0, CLEAN.overall)
     if not parts or demand is None or reached is None or reached >= demand:
         return
+    if only_the_worst and 1 < len(parts) <= _MOST_SIMULATED:  # a more accurate form is slower
+        end = evaluation.end_to_end
+        alone = {tuple(part): end.simulated(part, KERNELS).overall for part in parts}
+        parts = _holding_the_excess(alone, reached, demand)
     yield Issue(
         "imprecise",
         [evaluation.graph.names(part) for part in parts],

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from onnx_inlay.compiler.check.end_to_end import shortfall
-from onnx_inlay.compiler.check.judge import UNHARMED, USABLE
+from onnx_inlay.compiler.check.judge import UNHARMED, Marks
 from onnx_inlay.compiler.check.metrics import MISMATCH, Score
 from onnx_inlay.compiler.check.piece_runner import (
     Inputs,
@@ -23,6 +23,9 @@ from onnx_inlay.errors import VerificationError
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed
+
+_COARSE = Marks(25, 15, 10)
+"""A coarse kernel scores this much. One whose constant is wrong by a tenth scores 20 dB."""
 
 
 def declined_nodes(evaluation: Evaluation) -> Iterator[Issue]:
@@ -117,7 +120,7 @@ def _weighed(evaluation: Evaluation, issue: Issue) -> Issue:
         on_floats = any(graph.values[name].is_float for name in graph.boundary(places[0])[0])
         note = f"{where} That is unlikely, so it stays on the NPU. If it can happen, pass --cpu."
         return replace(issue, worth=Price.CPU_NODES if on_floats else Price.NOTHING, note=note)
-    if issue.condition or not (score and USABLE.met_by(score)):
+    if issue.condition or not (score and _COARSE.met_by(score)):
         return issue
     if not _barely_shows(evaluation, [sorted(place) for place in places]):
         return replace(issue, kind="imprecise")

@@ -25,7 +25,9 @@ def propose(issue: Issue, current: Evaluation) -> Iterator[Recipe]:
 
     places, cause = [*map(suspects, issue.places)], (issue.kind, issue.evidence)
     only_ranges = issue.kind == "hazardous" and not issue.failure
-    for rule in (rule for rule in library.RULES if rule.for_range >= only_ranges):
+    for rule in library.RULES:
+        if (only_ranges and not rule.for_range) or (issue.kind == "slow" and not rule.for_speed):
+            continue
         offers = current.evaluator.rewriter.offers(
             current.prepared, rule, places, changeable, cause
         )

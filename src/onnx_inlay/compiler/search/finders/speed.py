@@ -1,0 +1,76 @@
+"""The issues in which the NPU's estimated time could be less."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+
+from onnx_inlay.compiler.check.conclusion import lowest
+from onnx_inlay.compiler.recipe import Names, Rewrite
+from onnx_inlay.compiler.search.evaluation import Evaluation
+from onnx_inlay.compiler.search.issue import Issue, Price, Severity
+from onnx_inlay.isolation import ChildError
+
+_AS_ACCURATE = 1.0
+"""Decibels. Two right forms of a model round differently, and score this far apart."""
+_ROUNDING_ALONE = 60.0
+"""Decibels. An error of one step of fp16, which no form can be blamed for."""
+
+
+def slow_forms(evaluation: Evaluation) -> Iterator[Issue]:
+    """The places where some rule has a form that the estimate finds clearly faster."""
+    evaluator, on_npu = evaluation.evaluator, evaluation.cut.on_npu
+    matches = evaluator.rewriter.for_speed(evaluation.prepared, on_npu)
+    times = evaluator.pricer.times([change for _, change in matches])
+    kinds: dict[Hashable, tuple[int, list[Names]]] = {}
+    for (anchor, change), found in zip(matches, times, strict=True):
+        if found.is_faster:
+            kinds.setdefault(change.kind, (found.saved or 0, []))[1].append((anchor,))
+    for _, places in sorted(kinds.values(), key=lambda kind: -kind[0] * len(kind[1])):
+        why = "another form is faster by the estimate"
+        yield Issue("slow", places, why, _still_slow(places), worth=Price.NOTHING)
+
+
+def _still_slow(places: Sequence[Names]) -> Severity:
+    def severity(other: Evaluation) -> float:
+        anchors = {name for place in places for name in place}
+        made = [each for each in other.recipe.rewrites if not anchors.isdisjoint(each.nodes)]
+        times = zip(made, other.evaluator.times(made), strict=True)
+        return len(anchors.difference(*(each.nodes for each, found in times if found.is_faster)))
+
+    return severity
+
+
+def costly_tuning(evaluation: Evaluation) -> Iterator[Issue]:
+    """Forms that compute other bits stay only if the model is as accurate as it is without them."""
+    doubtful = [each for each in evaluation.tunings if not each.same_bits]
+    reached = lowest(evaluation.verdicts)
+    if not doubtful or reached is None or reached >= _ROUNDING_ALONE:
+        return
+    untuned, end = evaluation.evaluator(evaluation.recipe.without(doubtful)), evaluation.end_to_end
+    if not untuned.is_built or isinstance(untuned.outputs, ChildError):
+        return
+    before = end.worst_against(end.source_run.outputs, untuned.outputs).overall
+    if reached >= before - _AS_ACCURATE:
+        return
+    why = f"it took the model's score from {before:.1f} to {reached:.1f} dB"
+    yield _futile(doubtful, evaluation, why)
+
+
+def vain_tuning(evaluation: Evaluation) -> Iterator[Issue]:
+    """Each form was priced among its neighbours. The whole model has the last word."""
+    if evaluation.tunings and (evaluation.time or 0) > (evaluation.untuned.time or math.inf):
+        yield _futile(evaluation.tunings, evaluation, "the whole model was no faster")
+
+
+def _futile(rewrites: Sequence[Rewrite], evaluation: Evaluation, why: str) -> Issue:
+    """The rule that saves least goes first, and the finder then looks again."""
+    saved: Counter[str] = Counter()
+    for rewrite, found in zip(rewrites, evaluation.evaluator.times(rewrites), strict=True):
+        saved[rewrite.rule] += found.saved or 0
+    least = [each for each in rewrites if each.rule == min(saved, key=saved.__getitem__)]
+    places = [tuple(evaluation.prepared.edits[each].stands_for) for each in least]
+
+    def severity(other: Evaluation) -> float:
+        return sum(each in other.prepared.edits for each in least)
+
+    return Issue("slow", places, why, severity, futile=True)
