@@ -29,7 +29,7 @@ def case(name, seed):
 
 @pytest.mark.parametrize("name", BY_NAME)
 def test_a_rule_computes_what_it_replaces(name):
-    for seed in range(CASES):
+    for seed in range(3 if name == "attention_by_head" else CASES):  # it takes large tensors
         net, graph, expected = case(name, seed)
         actual = stock.on_cpu(graph.skeleton().model, net.feed, level=0)
         for wanted, found in zip(expected, actual, strict=True):
@@ -55,7 +55,7 @@ def test_no_value_that_a_rule_adds_passes_fp16s_range(name):
 def test_no_tensor_of_too_high_a_rank_is_left():
     for seed in range(CASES):
         net, graph, _ = case("fewer_axes", seed)
-        assert max(value.ndim for value in values_in(graph, net.feed).values()) <= 5, seed
+        assert max(value.ndim for value in values_in(graph, net.feed).values()) <= 4, seed
 
 
 def test_a_rule_inside_a_unit_keeps_every_value_quantised_with_the_units_scale():
@@ -79,5 +79,7 @@ def test_a_matrix_that_would_blow_up_is_refused():
 
 def test_the_manual_lists_every_rule_in_order_and_says_which_are_exact():
     page = (Path(__file__).parents[1] / "docs/rules.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `(\w+)` \|.*\| (yes|no)[^|]* \|$", page, re.MULTILINE)
-    assert rows == [(rule.name, "yes" if rule.exact else "no") for rule in RULES]
+    rows = re.findall(r"^\| `(\w+)`( †)? \|.*\| (yes|no)[^|]* \|$", page, re.MULTILINE)
+    assert rows == [
+        (rule.name, " †" * rule.for_speed, "yes" if rule.exact else "no") for rule in RULES
+    ]

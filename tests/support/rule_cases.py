@@ -496,3 +496,102 @@ def definition(net, rng):
             lambda: net.AffineGrid(net.input((2, 2, 3), "theta"), ints(2, 1, *sizes(rng, 2, 2))),
         ]
     )()
+
+
+def axes_within_the_limit(net, rng):
+    return fewer_axes(net, rng)
+
+
+def gelu_by_sigmoid(net, rng):
+    x = scaled(net, (4, 8), rng.choice([0.5, 2, 500]))
+    spelling = rng.choice(["op", "erf", "power", "products"])
+    if spelling == "op":
+        return net.Gelu(x, approximate=rng.choice(["none", "tanh"]))
+    if spelling == "erf":
+        y = net.gelu(x)
+        return y, [y]
+    cube = net.Pow(x, 3.0) if spelling == "power" else net.Mul(net.Mul(x, x), x)
+    curve = net.Tanh(net.Mul(net.Add(x, net.Mul(cube, 0.044715)), (2 / np.pi) ** 0.5))
+    return cube, [net.Neg(net.Mul(net.Mul(x, 0.5), net.Add(curve, 1.0)))]
+
+
+gelu_by_swish = gelu_by_sigmoid
+
+
+def _keep(net, rng, shape):
+    """A mask with one row that is all masked, as an input or a constant."""
+    keep = net.random.random(shape) < 0.7
+    keep[..., 0, :] = rng.random() < 0.3
+    return net.input(name="keep", value=keep) if rng.random() < 0.7 else net.constant(keep)
+
+
+def without_nan_guard(net, rng):
+    length, fill = rng.randint(2, 6), rng.choice([-np.inf, float(np.finfo("f").min), -100.0])
+    scores = net.dense(net.input((3, length, length)), length)
+    keep = _keep(net, rng, (length, length))
+    if rng.random() < 0.5:
+        scores = net.Add(scores, net.Where(keep, 0.0, fill))
+    elif rng.random() < 0.7:
+        scores = net.Where(keep, scores, fill)
+    weights = net.Softmax(scores)
+    return net.Where(net.IsNaN(weights), 0.0, weights)
+
+
+def mask_by_arithmetic(net, rng):
+    length, fill = rng.randint(2, 6), rng.choice([float(np.finfo("f").min), -1e4, -3.0])
+    scores = net.Div(net.dense(net.input((3, length, length)), length), 8.0)
+    keep = _keep(net, rng, (length, length))
+    masked = net.Where(keep, scores, fill) if rng.random() < 0.5 else net.Where(keep, fill, scores)
+    return masked, [net.Softmax(masked)]
+
+
+def grouped_queries(net, rng):
+    batch, groups, rows, length, size = sizes(rng, 5, 1, 3)
+    repeats = rng.randint(2, 3)
+    keys = net.input((batch, groups, length, size), "k")
+    spelling = rng.choice(["Expand", "Tile", "Gather"])
+    if spelling == "Gather":
+        keys = net.Gather(keys, np.repeat(np.arange(groups), repeats), axis=1)
+    else:
+        keys = getattr(net, spelling)(net.Unsqueeze(keys, ints(2)), ints(1, 1, repeats, 1, 1))
+        keys = net.Reshape(keys, ints(batch, -1, length, size))
+    if transposed := rng.random() < 0.5:
+        keys = net.Mul(net.Transpose(keys, perm=[0, 1, 3, 2]), 0.3)
+    return net.MatMul(
+        net.input((batch, groups * repeats, rows, size if transposed else length)), keys
+    )
+
+
+def transpose_the_smaller(net, rng):
+    batch = sizes(rng, rng.randint(0, 2))
+    order = [*range(len(batch)), len(batch) + 1, len(batch)]
+    keys = net.Transpose(net.input((*batch, 30, 8), "k"), perm=order)
+    return net.MatMul(net.input((*batch, rng.randint(1, 3), 8)), keys)
+
+
+def attention_by_head(net, rng):
+    shape = *[1] * rng.randint(0, 1), 2, 1024, rng.randint(1, 4)
+    query, value = net.input(shape), net.input(shape, "v")
+    scores = net.MatMul(query, net.input((*shape[:-2], shape[-1], 1024), "k"))
+    bias = net.input(rng.choice([(1024,), (2, 1, 1024)]), "bias")
+    weights = net.Softmax(net.Add(net.Mul(scores, 0.3), bias))
+    return weights, [net.MatMul(weights, value)]
+
+
+def tall_as_wide(net, rng):
+    x, reach = net.input((rng.randint(1, 2), 2, 40, 1)), rng.randint(1, 3)
+    settings = {
+        "dilations": [reach, 1],
+        "pads": [reach, 0, rng.randint(0, 2), 0],
+        "strides": [2, 1],
+    }
+    first = rng.choice([net.Conv, net.ConvTranspose])(
+        x, net.normal(2, 2, 3, 1), net.normal(2), **settings
+    )
+    y = net.Mul(net.LeakyRelu(first), net.normal(2, 1, 1))
+    return first, [net.MaxPool(net.Add(y, first), kernel_shape=[3, 1]), y]
+
+
+def table_in_tiles(net, rng):
+    ids = integers(net, sizes(rng, rng.randint(0, 2)), -4096, 4096)
+    return net.Gather(net.normal(4096, 64), ids)
