@@ -164,7 +164,7 @@ def test_convert_warns_of_a_layout_for_one_kind_of_cpu(tmp_path):
 def test_bench_reports_both_sides_at_each_stage(tmp_path):
     model, _ = dense_model(tmp_path, layers=8, width=1024)
     report = json.loads(command("bench", model, "--workers", "2", "--json").stdout)
-    assert list(report) == ["format", "model", "inputs", "workers", "bit_equal", "stock", "inlay"]
+    assert " ".join(report) == "format model inputs workers bit_equal emulated stock inlay"
     assert report["bit_equal"]
     stages = ["baseline", "model read or mapped", "session ready", "first run", "many runs"]
     for side in (report["stock"], report["inlay"]):

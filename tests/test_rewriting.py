@@ -28,7 +28,8 @@ def test_a_refused_op_is_rewritten_and_reported_under_the_users_name(tmp_path):
     assert (len(plan.npu_partitions), cpu_ops(plan), plan.repairs) == (1, set(), [])
     (rewrite,) = plan.to_dict()["rewrites"]
     why = "the plugin refuses it: no such op"
-    assert rewrite == {"rule": "closed_form", "nodes": ["softsign1"], "why": why, "exact": True}
+    expected = {"rule": "closed_form", "nodes": ["softsign1"], "why": why, "exact": True}
+    assert rewrite == expected | {"saved_us": None}
 
 
 def test_a_plan_applies_the_rules_unless_told_not_to(tmp_path):
@@ -59,7 +60,7 @@ def test_the_parts_of_a_rewrite_are_rewritten_in_turn(tmp_path):
     plan = compiled(model, net.feed, CpuTarget(refuses={"Sinh", "ReduceL1", "Tanh"}))
     assert cpu_ops(plan) == {"Sinh"}  # its form needs Tanh, which no rule gives
     model = net.save(tmp_path, net.Gelu(net.dense("x")))
-    plan = compiled(model, net.feed, CpuTarget(refuses={"Gelu", "Max"}, declines=()))
+    plan = compiled(model, net.feed, CpuTarget(refuses={"Gelu", "Max", "Sigmoid"}))
     assert (cpu_ops(plan), rules_of(plan)) == (set(), ["definition"])
 
 

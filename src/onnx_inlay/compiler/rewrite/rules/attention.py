@@ -55,7 +55,7 @@ def multi_head_attention(node: Node, op: Builder) -> Replacement:
     return [_attended(node, op, scores, value), key, value]
 
 
-@rule("GroupQueryAttention")
+@rule("GroupQueryAttention", for_speed=True)
 def group_query_attention(node: Node, op: Builder) -> Replacement:
     """Over a whole prompt, or with `--attention npu` over a cache of fixed length."""
     known = ops.family("query key value seqlens_k total_sequence_length cos_cache sin_cache")
@@ -80,10 +80,8 @@ def group_query_attention(node: Node, op: Builder) -> Replacement:
     places = np.arange(node.required("past_key").shape[2] if node.input("past_key") else length)
     op.afford(heads // groups * length * len(places))
     if node.input("past_key"):
-        written = op.Transpose(cast(op, op.Equal(positions, places), key.dtype))
-        kept = 1.0 - op.ReduceSum(written, axes=[1], keepdims=1)
-        key = node.required("past_key") * kept + written @ key
-        value = node.required("past_value") * kept + written @ value
+        key = _written(op, node.required("past_key"), key, positions)
+        value = _written(op, node.required("past_value"), value, positions)
     # The queries that share a key are stacked, which saves copying the keys.
     stacked = reshape(op, query, [batch, groups, heads // groups * length, query.shape[3]])
     scores = _scores(node, op, stacked, key)
@@ -109,6 +107,15 @@ def _positions(node: Node, op: Builder) -> Tensor:
         return reshape(op, last, [1, 1]) + back
     require(set(last.value.ravel()) == {length - 1}, "sequences without padding")
     return op.constant(back + length - 1, np.int32)
+
+
+def _written(op: Builder, cache: Tensor, new: Tensor, positions: Tensor) -> Tensor:
+    """Only the new rows are touched. A blend would pass over the whole cache three times."""
+    _, groups, context, size = cache.shape
+    rows = reshape(op, positions, [1, positions.size]) + context * np.arange(groups)[:, None]
+    indices = cast(op, reshape(op, rows, [rows.size, 1]), np.int64)
+    old, updates = (reshape(op, x, [x.size // size, size]) for x in (cache, new))
+    return reshape(op, op.ScatterND(old, indices, updates), cache.shape)
 
 
 def _given(node: Node) -> set[str]:

@@ -41,12 +41,12 @@ def _still_slow(places: Sequence[Names]) -> Severity:
 
 
 def costly_tuning(evaluation: Evaluation) -> Iterator[Issue]:
-    """Forms that compute other bits stay only if the model is as accurate as it is without them."""
+    """Forms that compute other bits stay only if the model is as accurate as it is untuned."""
     doubtful = [each for each in evaluation.tunings if not each.same_bits]
     reached = lowest(evaluation.verdicts)
     if not doubtful or reached is None or reached >= _ROUNDING_ALONE:
         return
-    untuned, end = evaluation.evaluator(evaluation.recipe.without(doubtful)), evaluation.end_to_end
+    untuned, end = evaluation.untuned, evaluation.end_to_end
     if not untuned.is_built or isinstance(untuned.outputs, ChildError):
         return
     before = end.worst_against(end.source_run.outputs, untuned.outputs).overall
