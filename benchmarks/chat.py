@@ -13,7 +13,7 @@ from tests.support import stock
 from tests.support.compiling import CHIP, cpu_ops
 from tests.support.decoders import logits_from_genai
 
-PROMPTS = 5, 32, 45
+PROMPTS = 32, 45, "5+1+20"
 SMALL = {
     "vocab_size": 512,
     "hidden_size": 128,

@@ -11,7 +11,7 @@ from tests.support.cpu_target import CpuTarget
 from tests.support.decoders import logits_from_genai, write_decoder
 from tests.support.nets import Net
 
-PROMPTS = 5, 32, 45
+PROMPTS = 32, 45, "5+1+20"
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def source(tmp_path):
 
 @pytest.mark.plugin
 @pytest.mark.parametrize(("attention", "partitions"), [("npu", 1), ("cpu", 2)])
-def test_stock_genai_runs_the_moved_folder_with_prompts_of_any_length(
+def test_stock_genai_runs_the_moved_folder_in_turns_of_any_length(
     tmp_path, source, attention, partitions
 ):
     flags = "--soc", "SM8750", "--context", "128", "--attention", attention, "--json"

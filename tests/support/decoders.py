@@ -17,24 +17,26 @@ _GENERATE = """
 import sys, numpy as np, onnxruntime_genai as genai, onnxruntime_qnn as qnn
 genai.register_execution_provider_library("QNNExecutionProvider", qnn.get_library_path())
 model, ids, rows = genai.Model(sys.argv[1]), np.random.default_rng(1).integers(3, 90, 64), []
-for length in map(int, sys.argv[3:]):
+for turns in sys.argv[3:]:
     parameters = genai.GeneratorParams(model)
     parameters.set_search_options(max_length=128)
     generator = genai.Generator(model, parameters)
-    generator.append_tokens(ids[:length])
-    for token in ids[length : length + 4]:
-        logits = np.array(generator.get_logits())
-        rows.append(logits.ravel().copy())
-        logits[..., token] = 1e4  # so that both folders go on with the same text
-        generator.set_logits(logits)
-        generator.generate_next_token()
+    for length in map(int, turns.split("+")):
+        generator.append_tokens(ids[:length])
+        for token in ids[length : length + 4]:
+            logits = np.array(generator.get_logits())
+            rows.append(logits.ravel().copy())
+            logits[..., token] = 1e4  # so that both folders go on with the same text
+            generator.set_logits(logits)
+            generator.generate_next_token()
+        rows.append(np.array(generator.get_logits()).ravel())  # or genai never runs the last token
 assert "onnx_inlay" not in sys.modules
 np.save(sys.argv[2], rows)
 """
 
 
 def logits_from_genai(folder, lengths):
-    """After a prompt of each length, and after each of the three steps that follow it."""
+    """After each prompt and its next four steps. "5+1" is a conversation of two turns."""
     result = folder.with_name("logits.npy")
     command = [sys.executable, "-c", _GENERATE, folder, result, *map(str, lengths)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

@@ -3,7 +3,7 @@
 import copy
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ class Decoder:
     """The output that holds each cache input's next value."""
     cache_shape: tuple[int, int, int, int]
     chunk: int
+    counter: Mapping[str, str]
+    """One more layer of cache, in which the compiled models keep the number of tokens."""
 
     @property
     def context(self) -> int:
@@ -49,15 +51,12 @@ def read_decoder(folder: Path, context: int | None, chunk: int | None) -> Decode
                 "Give a folder with one decoder, as genai's model builder writes it."
             )
         inputs, outputs = decoder["inputs"], decoder["outputs"]
-        caches = {
-            inputs[f"past_{kind}_names"] % layer: outputs[f"present_{kind}_names"] % layer
-            for layer in range(decoder["num_hidden_layers"])
-            for kind in ("key", "value")
-        }
+        count = decoder["num_hidden_layers"]
+        caches, counter = _caches(decoder, range(count)), _caches(decoder, [count])
         context, chunk = _lengths(int(model["context_length"]), context, chunk)
         shape = 1, int(decoder["num_key_value_heads"]), context, int(decoder["head_size"])
         place = folder, config, folder / decoder["filename"], int(model["vocab_size"])
-        return Decoder(*place, inputs, outputs, caches, shape, chunk)
+        return Decoder(*place, inputs, outputs, caches, shape, chunk, counter)
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -82,6 +81,7 @@ def compiled_config(
     )
     config["search"].pop("chunk_size", None)
     del section["filename"]
+    section["num_hidden_layers"] += 1
     names = {
         role: name
         for role, name in decoder.inputs.items()
@@ -101,14 +101,24 @@ def compiled_config(
         "slide_key_value_cache": False,
         "slide_inputs": True,
     }
+    caches = {**decoder.caches, **decoder.counter}
     ends = {
-        "inputs": [decoder.inputs["input_ids"], LAST_POSITION, CONTEXT, *decoder.caches],
-        "outputs": [decoder.outputs["logits"], *decoder.caches.values()],
+        "inputs": [decoder.inputs["input_ids"], LAST_POSITION, CONTEXT, *caches],
+        "outputs": [decoder.outputs["logits"], *caches.values()],
     }
     prompt = {"filename": files[0], **ends, "run_on_token_gen": False}
     step = {"filename": files[1], **ends, "run_on_prompt": False}
     section["pipeline"] = [{"prompt": prompt, "step": step}]
     return config
+
+
+def _caches(decoder: Mapping[str, Any], layers: Iterable[int]) -> dict[str, str]:
+    inputs, outputs = decoder["inputs"], decoder["outputs"]
+    return {
+        inputs[f"past_{kind}_names"] % layer: outputs[f"present_{kind}_names"] % layer
+        for layer in layers
+        for kind in ("key", "value")
+    }
 
 
 def _lengths(longest: int, context: int | None, chunk: int | None) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from onnx_inlay.isolation import ChildError
 from onnx_inlay.llm import config, decoding, tokens
 from onnx_inlay.llm.config import Decoder
 from onnx_inlay.llm.static_model import TOKENS, write_static
+from onnx_inlay.llm.true_length import count_tokens
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.targets.abilities import ServesChat
 
@@ -75,7 +76,10 @@ def compile_folder(
     plans = [_with_decoding(plan, found) for plan in plans]
     compilation.store_plans(plans, path)
     provider = target.genai_provider() if plans[0].npu_partitions else {}
-    written = config.compiled_config(decoder, files, provider, tokens.padding_id(decoder))
+    padding = tokens.padding_id(decoder)
+    for name, length in zip(files, (decoder.chunk, 1), strict=True):
+        count_tokens(decoder, path.with_name(name), length, padding)
+    written = config.compiled_config(decoder, files, provider, padding)
     path.with_name(config.FILE).write_text(json.dumps(written, indent=4) + "\n", encoding="utf-8")
     weights = {file.name for file in files_of(Source.from_file(decoder.model))}
     for file in decoder.folder.iterdir():
