@@ -84,4 +84,6 @@ def test_mod_is_right_far_from_the_feed_and_32_bits_are_a_warning(tmp_path):
     net = Net()
     total = net.Add(net.input(name="at", value=np.arange(100, 108)), np.array(4))
     plan = compiled(net.save(tmp_path, total), net.feed, inputs=net.feed)
-    assert (cpu_ops(plan), "past 2,147,483,647" in plan.notes[0]) == (set(), True)
+    (hazard,) = plan.verification.hazards
+    assert (cpu_ops(plan), "'at' past 2,147,483,647" in hazard.condition) == (set(), True)
+    assert hazard.condition in plan.notes[0]

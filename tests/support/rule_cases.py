@@ -5,7 +5,9 @@ node, it returns (that output, the model's outputs).
 """
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
+
+from tests.support.nets import Net
 
 MS = {"domain": "com.microsoft"}
 
@@ -136,7 +138,7 @@ def closed_form(net, rng):
     wide = within_one * 10 ** net.random.uniform(-3, 4.5, 64)
     domains = dict.fromkeys(["Acos", "Asin", "Atanh", "Tan"], within_one)
     domains |= dict.fromkeys(
-        ["Asinh", "HardSwish", "Mish", "Reciprocal", "Softplus", "Softsign"], wide
+        ["Asinh", "Atan", "HardSwish", "Mish", "Reciprocal", "Softplus", "Softsign"], wide
     )
     domains |= {"Acosh": 1 + abs(wide), "Cosh": 11 * within_one, "Sinh": 11 * within_one}
     op_type = rng.choice(sorted(domains))
@@ -169,7 +171,7 @@ def mod_by_division(net, rng):
     if rng.random() < 0.3:
         return net.Mod(scaled(net, (32,), 9), net.normal(32) + 5, fmod=1)
     divisors = net.random.choice([-4099, -7, -1, 1, 3, 5000], 32)
-    return net.Mod(integers(net, 32, -(10**8), 10**8), divisors, fmod=rng.randint(0, 1))
+    return net.Mod(integers(net, 32, -(10**12), 10**12), divisors, fmod=rng.randint(0, 1))
 
 
 def one_hot_by_comparing(net, rng):
@@ -283,11 +285,10 @@ def rotary_by_halves(net, rng):
 def multi_head_attention(net, rng):
     batch, heads, length = sizes(rng, 3, 2)
     parts = [net.input((batch, length, heads * 4), name) for name in "qkv"]
-    padding = np.int32(np.arange(length) < np.full((batch, 1), rng.randint(1, length)))
-    extras = [net.normal(heads * 12), net.input(name="mask", value=padding)][: rng.randint(0, 2)]
-    return net.MultiHeadAttention(
-        *parts, *extras, num_heads=heads, unidirectional=rng.randint(0, 1), **MS
-    )
+    mask = net.random.integers(0, 4, (batch, length), np.int32) * (net.normal(batch, 1) > -0.5)
+    extras = [net.normal(heads * 12), net.input(name="mask", value=mask)][: rng.randint(0, 2)]
+    settings = {"unidirectional": rng.randint(0, 1), "mask_filter_value": rng.choice([-3.0, -1e30])}
+    return net.MultiHeadAttention(*parts, *extras, num_heads=heads, **settings, **MS)
 
 
 def group_query_attention(net, rng):
@@ -595,3 +596,85 @@ def tall_as_wide(net, rng):
 def table_in_tiles(net, rng):
     ids = integers(net, sizes(rng, rng.randint(0, 2)), -4096, 4096)
     return net.Gather(net.normal(4096, 64), ids)
+
+
+def log_with_its_floor(net, rng):
+    power = net.Relu(net.input())
+    floor = rng.choice([1e-10, 1e-6])
+    return net.Log(net.Max(power, floor) if rng.random() < 0.5 else net.Add(power, floor))
+
+
+def below_every_score(net, rng):
+    scores = np.where(net.normal(4, 8) > 0, net.normal(4, 8, scale=1000), -np.inf)
+    return net.Equal(*rng.sample([net.input(value=scores), net.constant(-np.inf)], 2))
+
+
+def smaller_divisor(net, rng):
+    divisors = net.normal(4, 1, scale=rng.choice([1e-3, 3e4]))
+    return net.Div(net.input(), net.input(name="by", value=divisors))
+
+
+def divide_the_sizes(net, rng):
+    dtype, most = rng.choice([(np.int32, 10**9), (np.int64, 10**12), (np.int64, 9)])
+    divisors = net.random.choice([-4096, -7, -1, 1, 4], 32).astype(dtype)
+    return net.Div(integers(net, 32, -most, most, dtype=dtype), divisors)
+
+
+def centre_then_scale(net, rng):
+    x = net.input(sizes(rng, 4, 2))
+    return net.MeanVarianceNormalization(x, axes=rng.choice([[0, 2, 3], [1, 2, 3], [2, 3]]))
+
+
+def pool_as_reduction(net, rng):
+    shape = sizes(rng, rng.randint(3, 5), 2)
+    op_type = rng.choice(["AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool"])
+    window = {} if "Global" in op_type else {"kernel_shape": shape[2:]}
+    return getattr(net, op_type)(net.input(shape), **window)
+
+
+def without_empty_parts(net, rng):
+    x = net.Relu(net.input())
+    nothing = net.Gather(x, ints())
+    joined = net.Concat(nothing, *[x] * rng.randint(1, 2), axis=0)
+    return rng.choice([nothing, joined]), [joined]
+
+
+def sample_then_convolve(net, rng):
+    (batch, group, planes), kernel, pads = (
+        sizes(rng, 3, 1, 2),
+        sizes(rng, 2, 1, 3),
+        sizes(rng, 4, 0, 1),
+    )
+    size, strides, dilations = (
+        np.array(sizes(rng, 2, 5, 7)),
+        sizes(rng, 2, 1, 2),
+        sizes(rng, 2, 1, 2),
+    )
+    reach = (np.array(kernel) - 1) * dilations + 1
+    result, taps = (size + pads[:2] + pads[2:] - reach) // strides + 1, np.prod(kernel)
+    offsets = net.input(name="by", value=net.normal(batch, 2 * planes * taps, *result, scale=2))
+    extras = [net.normal(2 * group), net.input((batch, planes * taps, *result), "mask")]
+    settings = {"pads": pads, "strides": strides, "dilations": dilations, "group": group}
+    x, weight = net.input((batch, 4, *size)), net.normal(2 * group, 4 // group, *kernel)
+    given = extras[: rng.randint(0, 2)]
+    return net.DeformConv(x, weight, offsets, *given, offset_group=planes, **settings)
+
+
+def unrolled_loop(net, rng):
+    steps, is_scan, body = rng.randint(1, 5), rng.random() < 0.5, Net(prefix="body/")
+    sequence, start = net.input((steps, 4)), net.input((4,), "start")
+    if not is_scan:
+        index = body.input(name="index", value=np.array(0))
+        going = body.Identity(body.input(name="going", value=np.array(True)))
+    state = body.input((4,), "state")
+    item = body.input((4,), "item") if is_scan else body.Gather(sequence, index)
+    following = body.Tanh(body.Add(body.dense(state, 4), item))
+    graph = body.graph(*[] if is_scan else [going])
+    for name in (following, body.Neg(following)):
+        graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [4]))
+    graph.node.append(body.nodes[-1])
+    if is_scan:
+        outputs = net.Scan(start, sequence, body=graph, num_scan_inputs=1, outputs=2)
+    else:
+        outputs = net.Loop(np.array(steps), np.array(True), start, body=graph, outputs=2)
+    return outputs[0], outputs

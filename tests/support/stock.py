@@ -20,7 +20,7 @@ devices = [d for d in ort.get_ep_devices() if d.ep_name == "QNNExecutionProvider
 settings = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "69"}
 options.add_provider_for_devices(devices, settings)
 session = ort.InferenceSession(sys.argv[1], options, enable_fallback=False)
-outputs = session.run(None, pickle.load(sys.stdin.buffer))
+outputs = [session.run(None, feed) for feed in pickle.load(sys.stdin.buffer)]
 assert "onnx_inlay" not in sys.modules
 with open(sys.argv[2], "wb") as file:
     pickle.dump(outputs, file)
@@ -56,11 +56,15 @@ def on_cpu(model, feed, level=None):
 
 
 def with_plugin(model, feed):
+    return each_with_plugin(model, [feed])[0]
+
+
+def each_with_plugin(model, feeds):
     """Copy the model's folder elsewhere, and run it there in a fresh process."""
     with tempfile.TemporaryDirectory() as name:
         moved, result = shutil.copytree(model.parent, Path(name, "moved")), Path(name, "result")
         command = [sys.executable, "-c", _AS_A_USER_WOULD, moved / model.name, result]
-        subprocess.run(command, input=pickle.dumps(feed), check=True, capture_output=True)
+        subprocess.run(command, input=pickle.dumps(feeds), check=True, capture_output=True)
         return pickle.loads(result.read_bytes())
 
 

@@ -189,6 +189,15 @@ class Variant:
 
 
 @dataclass(frozen=True, slots=True)
+class Hazard:
+    """An input that would make the NPU wrong, and is too unusual to be worth its cure."""
+
+    nodes: list[str]
+    condition: str
+    next_step: str
+
+
+@dataclass(frozen=True, slots=True)
 class Verification:
     """How an artifact compared with its source. Only `inlay.verify` gives "failed"."""
 
@@ -206,6 +215,7 @@ class Verification:
     latency_seconds: dict[str, float] | None = None
     """Of the artifact as "npu" and the source as "cpu". Only a real NPU is timed."""
     decoding: Decoding | None = None
+    hazards: list[Hazard] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

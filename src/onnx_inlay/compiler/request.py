@@ -15,13 +15,16 @@ from onnx_inlay.errors import CompileError, InputError, ModelError, Verification
 from onnx_inlay.feeds.constants import freeze_inputs, read_constants
 from onnx_inlay.feeds.given import Inputs, given_feeds, paths_in
 from onnx_inlay.feeds.interface import DYNAMIC, Input, Sizes, fits, inputs_of, show_shape
-from onnx_inlay.feeds.variants import Dims, choices
+from onnx_inlay.feeds.variants import Dims, choices, resized
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.schema import ModelProto
 from onnx_inlay.formats.source import Skeleton, Source, StrPath
 from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.storage.stamps import Stamp, stamp
+
+_MOST_BORROWED = 4
+"""Feeds. Each is held again at every size."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +43,8 @@ class Job:
     """Of the model's files, from before they were read."""
     notes: Sequence[str]
     """What was done to the feeds."""
+    borrowed: Sequence[tuple[str, Feed]] = ()
+    """For a variant that no feed fits: those of other sizes, repeated or cropped, with labels."""
 
     def refuse_changed_files(self) -> None:
         if any(stamp(path) != before for path, before in self.stamps.items()):
@@ -162,7 +167,9 @@ def read_jobs(
         notes = [*dict.fromkeys(note for n in own for note in given[n].notes)]
         notes += _overruled(dims or {}, shapes or {}, declared)
         read = files, constants, stamps, notes
-        jobs.append(Job(source, skeleton, model, sizes, feeds, labels, *read))
+        others = [] if own else given[:_MOST_BORROWED]
+        borrowed = [(f"{one.label}, resized", resized(one.feed, sizes)) for one in others]
+        jobs.append(Job(source, skeleton, model, sizes, feeds, labels, *read, borrowed))
     return jobs
 
 

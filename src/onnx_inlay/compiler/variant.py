@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from onnx_inlay.artifact.plan import Plan, Verification
+from onnx_inlay.artifact.plan import Hazard, Plan, Verification
 from onnx_inlay.compiler.check import ranges
 from onnx_inlay.compiler.check.conclusion import conclude, lowest
 from onnx_inlay.compiler.check.judge import Verdict
@@ -16,9 +16,11 @@ from onnx_inlay.compiler.recipe import Kind
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
 from onnx_inlay.compiler.search.finders import finders_for
+from onnx_inlay.compiler.search.issue import Issue
 from onnx_inlay.compiler.search.loop import Search
 from onnx_inlay.compiler.search.opening import inheriting, opening_recipe
 from onnx_inlay.compiler.search.repairs import Repairs
+from onnx_inlay.compiler.search.standing import hazards, standing, warning
 from onnx_inlay.compiler.speed.summary import slowest_parts, with_speed
 from onnx_inlay.errors import CompileError, VerificationError
 from onnx_inlay.isolation import ChildError
@@ -46,14 +48,16 @@ def settle(
         evaluator.checks.require(Verification("not verified", evaluator.unverifiable))
     search = Search(evaluator, finders_for(evaluator, builds=builds), repairs)
     best = search.run(recipe)
+    left = standing(best, search.left)
+    listed = hazards(best, left)
     plan = build_plan(
         evaluator.job,
         best.target,
         best.cut,
         repairs.of(best.recipe.decisions),
-        _warnings(best, search),
+        [*map(warning, listed), *_warnings(best, left)],
         _rule_advice(best, search),
-        _outcome(best) if builds else None,
+        _outcome(best, listed) if builds else None,
     )
     evaluator.checks.require_share(plan)
     return Variant(_timed(plan, best), best)
@@ -81,13 +85,14 @@ def _timed(plan: Plan, best: Evaluation) -> Plan:
     return replace(plan, rewrites=rows, speed=replace(plan.speed, slowest=slowest))
 
 
-def _outcome(best: Evaluation) -> Outcome:
+def _outcome(best: Evaluation, listed: list[Hazard]) -> Outcome:
     evaluator, host = best.evaluator, best.devices.npu.host()
     fusions = [fusion for piece in best.built for fusion in piece.fusions]
     if evaluator.unverifiable:
         if best.recipe.as_written:  # otherwise optimising has shown that the CPU can
             _require_cpu_kernels(best)
-        return Outcome(fusions, [], Verification("not verified", evaluator.unverifiable, host))
+        unchecked = Verification("not verified", evaluator.unverifiable, host, hazards=listed)
+        return Outcome(fusions, [], unchecked)
     outputs, end, checks = best.outputs, best.end_to_end, evaluator.checks
     assert not isinstance(outputs, ChildError)
     reached = lowest(best.verdicts)
@@ -98,7 +103,7 @@ def _outcome(best: Evaluation) -> Outcome:
         )
     doubts = best.probed.doubts(best.prepared)
     found = conclude(end, outputs, best.verdicts, host, checks.min_snr, doubts)
-    checks.require(found := replace(found, edges=best.probed.conditions))
+    checks.require(found := replace(found, edges=best.probed.conditions, hazards=listed))
     if checks.original:
         compared = evaluator.job, checks.original, end.source_run, outputs
         found = with_quantisation_loss(found, *compared, best.devices.cpu)
@@ -108,10 +113,9 @@ def _outcome(best: Evaluation) -> Outcome:
     return Outcome(fusions, scores, found)
 
 
-def _warnings(best: Evaluation, search: Search) -> list[str]:
+def _warnings(best: Evaluation, left: list[Issue]) -> list[str]:
     graph, cut, evaluator = best.graph, best.cut, best.evaluator
-    standing = (issue for issue in search.left if cut.on_npu & {*graph.named(issue.nodes)})
-    warnings = [*dict.fromkeys(issue.note for issue in standing if issue.note)]
+    warnings = [*dict.fromkeys(issue.note for issue in left if issue.note)]
     cure = "pin them with --cpu" if evaluator.policy.rewrite else "drop --no-rewrite"
     warnings += ranges.warnings(cut, evaluator.baseline.known_ranges, best.target.arithmetic, cure)
     warnings += reasons.frozen_caches(graph)

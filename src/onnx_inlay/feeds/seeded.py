@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from onnx_inlay.errors import InputError
+from onnx_inlay.feeds.roles import Roles
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS, FLOAT, STRING
-from onnx_inlay.formats.schema import ModelProto, NodeProto, Shape, TensorProto, TypeProto
+from onnx_inlay.formats.schema import ModelProto, NodeProto, Shape, TypeProto
 from onnx_inlay.ort.sessions import Feed
 
 SEEDED = "seeded"
@@ -18,16 +19,6 @@ _LENGTHS = (8, 1, 64, 512)
 _MOST_ELEMENTS, _MOST_SEEDED = 1 << 26, 1 << 28
 """Of an input whose size is a guess, and of any input."""
 _HIGHEST_RANK = 64
-_KEEP_VALUES = {
-    "Cast",
-    "Expand",
-    "Flatten",
-    "Identity",
-    "Reshape",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-}
 _WIDEST_CALIBRATION = 1e4
 _SEQUENCE_LENGTHS, _TOTAL_LENGTH = 5, 6  # GroupQueryAttention's inputs
 
@@ -91,17 +82,7 @@ class _Sampler:
     def __init__(self, model: ModelProto, style: str, shapes: Mapping[str, Sequence[int]]) -> None:
         self._style, self._shapes = style, shapes
         self._random = np.random.default_rng(0)
-        graphs = list(schema.all_graphs(model.graph))
-        self._tensors = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
-        self._behind_dq: dict[str, str] = {}
-        self._readers: dict[str, list[tuple[NodeProto, int]]] = {}
-        for node in (node for graph in graphs for node in graph.node):
-            if node.op_type == "Constant" and node.attribute and node.output:
-                self._tensors[node.output[0]] = node.attribute[0].t
-            if node.op_type == "DequantizeLinear" and node.input and node.output:
-                self._behind_dq[node.output[0]] = node.input[0]
-            for slot, name in enumerate(node.input):
-                self._readers.setdefault(name, []).append((node, slot))
+        self._roles = Roles(model.graph)
 
     def value(self, name: str, kind: TypeProto) -> Any:
         if kind.HasField("sequence_type"):
@@ -118,10 +99,11 @@ class _Sampler:
             return np.full(shape, "a")
         if self._style.startswith("all-"):
             return np.full(shape, int(self._style == "all-ones"))
-        if "mask" in name.lower():
+        if math.prod(shape) > 1 and self._roles.is_mask(name, dtype.kind == "f"):
             mask = np.ones(shape)
-            if shape and shape[-1] >= 4:  # padding, since that is where large constants overflow
-                mask[..., -(shape[-1] // 4) :] = 0
+            rows = mask.squeeze()
+            if rows.shape[-1] >= 4:  # padding, since that is where large constants overflow
+                rows[..., -(rows.shape[-1] // 4) :] = 0
             return mask
         if dtype.kind == "b":
             return self._random.random(shape) < 0.7
@@ -135,46 +117,35 @@ class _Sampler:
 
     def _integers(self, name: str, shape: list[int], dtype: np.dtype[Any]) -> Any:
         bounds = []
-        for node, slot in self._uses(name):
+        for node, slot in self._roles.uses(name):
             if node.op_type == "GroupQueryAttention" and slot in (_SEQUENCE_LENGTHS, _TOTAL_LENGTH):
                 return np.full(shape, self._tokens() - (slot == _SEQUENCE_LENGTHS))
             if node.op_type == "Equal" and math.prod(shape) == 1:  # a switch, such as a sample rate
-                setting = scalar(self._tensors.get(node.input[1 - slot]))
+                setting = self._roles.number(node.input[1 - slot])
                 if setting is not None and self._style == SEEDED:
                     return np.full(shape, setting)
             if node.op_type.startswith("Gather") and slot == 1 and (table := self._table(node)):
                 axis = next((a.i for a in node.attribute if a.name == "axis"), 0)
                 bounds.append(table[axis % len(table)])
-        if "position" in name.lower() and shape:
+        if shape and self._roles.is_position(name):
             return np.broadcast_to(np.arange(shape[-1]) % min(bounds, default=1 << 30), shape)
         if not bounds and dtype.itemsize <= 2:
             return self._random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape)
         return self._random.integers(0 if bounds else 1, max(min(bounds, default=3), 1), shape)
 
-    def _uses(self, name: str) -> Iterator[tuple[NodeProto, int]]:
-        """The nodes that read these values, seen through those that only rearrange them."""
-        pending, seen = [name], {name}
-        while pending:
-            for node, slot in self._readers.get(pending.pop(), ()):
-                if node.op_type not in _KEEP_VALUES or slot:
-                    yield node, slot
-                else:
-                    pending += set(node.output) - seen
-                    seen.update(node.output)
-
     def _table(self, gather: NodeProto) -> list[int] | None:
-        table = self._behind_dq.get(gather.input[0], gather.input[0])
-        if table in self._tensors:
-            return list(self._tensors[table].dims)
+        table = self._roles.behind_dq.get(gather.input[0], gather.input[0])
+        if table in self._roles.tensors:
+            return list(self._roles.tensors[table].dims)
         return list(self._shapes.get(table, ()))
 
     def _tokens(self) -> int:
         return next((shape[1] for shape in self._shapes.values() if shape[1:]), 1)
 
     def _quantised_range(self, name: str) -> tuple[float, float] | None:
-        for node, slot in self._uses(name):
+        for node, slot in self._roles.uses(name):
             if node.op_type == "QuantizeLinear" and not slot and len(node.input) == 3:
-                scale, zero = (scalar(self._tensors.get(name)) for name in node.input[1:])
+                scale, zero = map(self._roles.number, node.input[1:])
                 if scale is not None and zero is not None:
                     limits = np.iinfo(zero.dtype)
                     low, high = (
@@ -182,19 +153,3 @@ class _Sampler:
                     )
                     return (low, high) if high - low < _WIDEST_CALIBRATION else None
         return None
-
-
-def scalar(tensor: TensorProto | None) -> Any:
-    """The value of a tensor that holds one plain number, or None."""
-    if tensor is None or math.prod(tensor.dims) != 1 or tensor.data_type not in ELEMENTS:
-        return None
-    if not (dtype := ELEMENTS[tensor.data_type].numpy) or tensor.data_type == STRING:
-        return None
-    if tensor.raw_data:
-        return np.frombuffer(tensor.raw_data, dtype)[0]
-    typed = (
-        *tensor.float_data,
-        *tensor.int64_data,
-        *(() if dtype == "float16" else tensor.int32_data),
-    )
-    return np.array(typed).astype(dtype)[0] if typed else None

@@ -41,6 +41,17 @@ def choices(
     return found
 
 
+def resized(feed: Feed, sizes: Sizes) -> Feed:
+    """Each axis is cropped, or repeated from its start."""
+    changed = dict(feed)
+    for name, shape in sizes.shapes.items():
+        if isinstance(feed.get(name), np.ndarray) and feed[name].size and shape is not None:
+            for axis, size in enumerate(shape[: feed[name].ndim]):
+                if isinstance(size, int):
+                    changed[name] = changed[name].take(range(size), axis, mode="wrap")
+    return changed
+
+
 def _rows(dims: Dims) -> list[dict[str, Any]]:
     lists = {
         name: np.asarray(sizes, object).tolist() for name, sizes in dims.items() if np.ndim(sizes)

@@ -34,6 +34,20 @@ class KernelError(NamedTuple):
     """For each unit of its input's size."""
 
 
+class BadRegion(NamedTuple):
+    """Values of one input for which a kernel can be wrong."""
+
+    op_type: str
+    slot: int
+    on_floats: bool
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        side = f"{self.low:,.0f} or more" if self.low > 0 else f"{self.high:,.0f} or less"
+        return f"{side} in the {('first', 'second')[self.slot]} input of {self.op_type}"
+
+
 @dataclass(frozen=True, slots=True)
 class Arithmetic:
     """How a target computes, whatever types a model declares."""
@@ -47,6 +61,7 @@ class Arithmetic:
     """A quantised activation in a weight's place is narrowed to this."""
     kernel_errors: Mapping[str, KernelError] = field(default_factory=dict)
     """By op type."""
+    bad_regions: Sequence[BadRegion] = ()
 
     @property
     def largest(self) -> float:

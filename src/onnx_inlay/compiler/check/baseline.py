@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 
+from onnx_inlay.compiler.check.intervals import Interval, intervals
 from onnx_inlay.compiler.check.ranges import Range, range_of
 from onnx_inlay.compiler.check.reference import Reference
 from onnx_inlay.compiler.check.source_run import SourceRun, UnverifiableError
@@ -39,6 +40,9 @@ class Baseline:
                 for batch in reference.in_batches(new):
                     self.known_ranges |= {n: range_of([f[n] for f in batch]) for n in batch[0]}
         return self.known_ranges
+
+    def intervals(self, graph: Graph, dtype: str = "f8") -> Mapping[str, Interval]:
+        return intervals(graph, self.known_ranges, dtype)
 
     def _reference(self, graph: Graph) -> Reference | None:
         """None if the CPU cannot run the source."""

@@ -10,7 +10,7 @@ from onnx_inlay.compiler.check.metrics import MISMATCH, Score
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.costs import contracts
 from onnx_inlay.compiler.ir.graph import QUANTISE, Graph
-from onnx_inlay.feeds.seeded import scalar
+from onnx_inlay.feeds.roles import scalar
 from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.targets.protocol import Arithmetic
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_inlay.compiler.check import ties
+from onnx_inlay.compiler.check import hazards, ties
+from onnx_inlay.compiler.check.hazards import Intervals
 from onnx_inlay.compiler.check.judge import Verdict
 from onnx_inlay.compiler.check.piece_runner import Inputs, Parts, PieceError
 from onnx_inlay.compiler.check.ranges import HEADROOM
@@ -18,7 +19,7 @@ from onnx_inlay.compiler.ir.costs import contracts, total_macs
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.patterns import by_kind
 from onnx_inlay.compiler.ir.pieces import Piece, giving
-from onnx_inlay.feeds.seeded import scalar
+from onnx_inlay.feeds.roles import Roles, scalar
 from onnx_inlay.formats import schema
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
@@ -43,14 +44,16 @@ class EdgeCase(NamedTuple):
 
 
 def edge_cases(
-    reference: Reference, groups: Parts, arithmetic: Arithmetic, cpu: Cpu
+    reference: Reference, groups: Parts, intervals: Intervals, arithmetic: Arithmetic, cpu: Cpu
 ) -> list[EdgeCase]:
     found = (
         *_indices(reference, groups, cpu),
-        *_large_integers(reference, groups, arithmetic, cpu),
+        *_last_labels(reference, groups, intervals, arithmetic),
+        *_bad_regions(reference, groups, intervals, arithmetic),
+        *_large_integers(reference, groups, intervals, arithmetic, cpu),
         *_larger_activations(reference, groups),
     )
-    return [case for case in found if case.groups]
+    return sorted((case for case in found if case.groups), key=lambda case: not case.inputs.likely)
 
 
 def _indices(reference: Reference, groups: Parts, cpu: Cpu) -> Iterator[EdgeCase]:
@@ -63,7 +66,7 @@ def _indices(reference: Reference, groups: Parts, cpu: Cpu) -> Iterator[EdgeCase
             size for size in extents if size.size == 1 or size.shape == feed[name].shape[-1:]
         ]
         concerned = [group for group in groups if not (reached | indexing).isdisjoint(group)]
-        if not (fitting and concerned) or "mask" in name.lower():
+        if not (fitting and concerned):
             continue
         extent = min(fitting, key=np.min)
         within = feed[name] % np.maximum(extent, 1)
@@ -102,19 +105,17 @@ def _extent(graph: Graph, node: int) -> Any:
 
 
 def _large_integers(
-    reference: Reference, groups: Parts, arithmetic: Arithmetic, cpu: Cpu
+    reference: Reference, groups: Parts, intervals: Intervals, arithmetic: Arithmetic, cpu: Cpu
 ) -> Iterator[EdgeCase]:
     graph, feed = reference.graph, reference.feeds[0]
-    for name in (name for name, value in feed.items() if _is_a_count(name, value)):
-        reached = _arithmetic_on(graph, name)
-        concerned = [group for group in groups if not reached.isdisjoint(group)]
-        ruinable = any(graph.nodes[node].op_type not in ops.MOVES_DATA for node in reached)
-        if not (concerned and (ruinable or any(ties.decides(graph, node) for node in reached))):
+    roles = Roles(graph.model.graph)
+    for name in (name for name, value in feed.items() if _is_a_count(roles, name, value)):
+        if not (concerned := _computing_with(graph, name, groups)):
             continue
         trials: list[tuple[Sequence[int], str, bool]] = [(_FAR, "in the thousands", True)]
         if np.iinfo(feed[name].dtype).max > arithmetic.largest_integer:
-            past = f"past {arithmetic.largest_integer:,}"
-            trials.append(([arithmetic.largest_integer + 2], past, False))
+            most = int(arithmetic.largest_integer // _growth(graph, name, intervals))
+            trials.append(([most + 2], f"past {most:,}", False))
         for offsets, where, likely in trials:
             feeds = [feed | {name: np.asarray(feed[name] + offset)} for offset in offsets]
             if not (inputs := _inputs(graph, feeds, graph.outputs, cpu)):
@@ -122,16 +123,58 @@ def _large_integers(
             yield EdgeCase(Inputs(inputs, f"{name!r} {where}", likely), concerned, exact=likely)
 
 
+def _growth(graph: Graph, name: str, intervals: Intervals) -> float:
+    """The most that constants multiply an input by while it stays an integer."""
+    growth = {name: 1.0}
+    for node in sorted(_arithmetic_on(graph, name)):
+        reads, result = graph.reads[node], graph.writes[node][0]
+        multiplies = graph.nodes[node].op_type == "Mul"
+        factors = (intervals[n].peak for n in reads if multiplies and n in graph.initializers)
+        if not graph.values[result].is_float:
+            growth[result] = max(growth.get(n, 0) for n in reads) * max(factors, default=1)
+    return max(growth.values())
+
+
 def _is_integer(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "i" and value.itemsize >= 4
 
 
-def _is_a_count(name: str, value: Any) -> bool:
+def _is_a_count(roles: Roles, name: str, value: Any) -> bool:
     """An integer input that is neither a mask nor bytes."""
     if not _is_integer(value):
         return False
-    is_binary = value.size > 2 and np.isin(value, (0, 1)).all() and "pos" not in name.lower()
-    return not (is_binary or "mask" in name.lower())
+    if not np.isin(value, (0, 1)).all() or roles.is_position(name):
+        return True
+    return value.size <= 2 and not roles.is_mask(name, is_float=False)
+
+
+def _last_labels(
+    reference: Reference, groups: Parts, intervals: Intervals, arithmetic: Arithmetic
+) -> Iterator[EdgeCase]:
+    """An ArgMax over a long axis gives integers that the target's floats lack."""
+    graph = reference.graph
+    rankings = (node for node in graph.live if graph.nodes[node].op_type in ops.RANKINGS)
+    for name in (graph.nodes[node].output[-1] for node in rankings):
+        if graph.values[name].fixed and intervals[name].high > 2 / arithmetic.rounding:
+            inputs = hazards.last_labels(reference, name, intervals[name])
+            yield EdgeCase(inputs, _computing_with(graph, name, groups), exact=True)
+
+
+def _bad_regions(
+    reference: Reference, groups: Parts, intervals: Intervals, arithmetic: Arithmetic
+) -> Iterator[EdgeCase]:
+    group_of = {node: group for group in groups for node in group}
+    for inputs, nodes in hazards.in_bad_regions(reference, group_of, intervals, arithmetic):
+        yield EdgeCase(inputs, [group_of[node] for node in nodes])
+
+
+def _computing_with(graph: Graph, name: str, groups: Parts) -> Parts:
+    """The groups that work on these integers, if any does more than move them."""
+    reached = _arithmetic_on(graph, name)
+    ruinable = (
+        graph.nodes[n].op_type not in ops.MOVES_DATA or ties.decides(graph, n) for n in reached
+    )
+    return [group for group in groups if not reached.isdisjoint(group)] if any(ruinable) else []
 
 
 def _arithmetic_on(graph: Graph, name: str) -> set[int]:

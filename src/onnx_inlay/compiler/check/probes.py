@@ -10,6 +10,7 @@ from itertools import accumulate, chain
 from typing import NamedTuple
 
 from onnx_inlay.compiler.check.edge_cases import EdgeCase, edge_cases
+from onnx_inlay.compiler.check.hazards import Intervals
 from onnx_inlay.compiler.check.judge import Verdict
 from onnx_inlay.compiler.check.piece_runner import Inputs, Parts, PieceError, PieceRunner
 from onnx_inlay.compiler.check.reference import Reference
@@ -75,9 +76,9 @@ class Prober:
         self._groups = [tuple(self._graph.only_live(group.nodes)) for group in groups]
         self._group_of = {node: group for group in self._groups for node in group}
 
-    def probe(self, progress: Callable[[int, int], None]) -> Probed:
+    def probe(self, intervals: Intervals, progress: Callable[[int, int], None]) -> Probed:
         graph, arithmetic = self._graph, self._devices.npu.target.arithmetic
-        cases = edge_cases(self._reference, self._groups, arithmetic, self._devices.cpu)
+        cases = edge_cases(self._reference, self._groups, intervals, arithmetic, self._devices.cpu)
         at_an_edge = {group[0] for case in cases for group in case.groups}
         kinds, chains = by_kind(graph, self._groups), self._chains()
         alone = at_an_edge | {kind[0][0] for kind in kinds} | self._affordable()
@@ -174,13 +175,13 @@ class Prober:
             if isinstance(result, Verdict) and not is_wrong:
                 right.add(part)
         for case in cases:
-            # One cause is enough for a group, and the likelier cases come first.
+            # The likely cases come first, and one of those is cause enough for a group.
             concerned = right.intersection(map(tuple, case.groups))
             results = self._runner.results(parts, case.inputs) if concerned else []
             for part, result in zip(parts, results, strict=False):
                 if part in concerned and case.is_failure(self._graph, part, result):
                     probes.append(Probe(part, case.inputs, result))
-                    right.remove(part)
+                    right -= {part} if case.inputs.likely else set()
         return probes
 
     def _with_neighbours(self, group: Part) -> Part:

@@ -10,7 +10,7 @@ from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.patterns import kind_of
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.partition.placement import Placement
-from onnx_inlay.feeds.seeded import scalar
+from onnx_inlay.feeds.roles import scalar
 from onnx_inlay.targets.protocol import Arithmetic
 
 HEADROOM = 4

@@ -38,7 +38,7 @@ class SourceRun:
             for node in nodes
             for attribute in node.attribute
         )
-        self.label, self.feeds, self.outputs = self._given() if job.feeds else self._seeded()
+        self.label, self.feeds, self.outputs = self._given() if job.feeds else self._made_up()
         found = _nans(self.outputs)
         if len(found) == sum(map(len, self.outputs)) and all(n.size and n.all() for n in found):
             raise UnverifiableError(f"the source gives only NaN with {self.label}. Pass --inputs")
@@ -85,6 +85,14 @@ class SourceRun:
         candidates = candidate_feeds(self._job.model, self._job.sizes.shapes)
         with contextlib.suppress(UnseedableError):
             yield from ((label, feed) for label, feed in candidates if label.startswith(SEEDED))
+
+    def _made_up(self) -> _Run:
+        """Real values show faults that noise does not, so they go first if the model takes them."""
+        if self._job.borrowed:
+            labels, feeds = map(list, zip(*self._job.borrowed, strict=True))
+            with contextlib.suppress(ChildError):
+                return ", ".join(labels), feeds, self._run(feeds)
+        return self._seeded()
 
     def _seeded(self) -> _Run:
         job, failures = self._job, []

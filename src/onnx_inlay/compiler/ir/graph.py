@@ -110,7 +110,8 @@ class Graph:
         for node, names in enumerate(self.reads):
             for name in names:
                 self.consumers.setdefault(name, []).append(node)
-        inputs = {value.name for value in model.graph.input}
+        self.inputs = [value.name for value in model.graph.input]
+        inputs = set(self.inputs)
         self.initializers = {t.name: t for t in model.graph.initializer if t.name not in inputs}
         self.constant_nodes = constant_nodes(model)
         self.owner: dict[int, int] = {}

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Collection, Sequence
 
 from onnx_inlay.compiler.ir.graph import Graph, is_random
+from onnx_inlay.compiler.ir.loops import trip_count
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Reason
 from onnx_inlay.feeds.interface import Sizes, free_dimension_error
@@ -169,7 +170,8 @@ def _by_nature(graph: Graph, index: int, names: list[str]) -> Reason | None:
         if node.op_type == "If" and (switches := _switches(graph, node.input[:1])):
             flags = _const_flags(switches)
             return Reason(cause, f"Pass {flags} with the value that you use, and it folds away.")
-        return Reason(cause, "Export one branch or an unrolled loop.")
+        unrolls = node.op_type == "Scan" or trip_count(node, graph.initializers) > 0
+        return Reason(cause, "Export one branch or an unrolled loop.", refused=unrolls)
     if index in graph.constant_nodes:
         return CONSTANT
     if is_random(node):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.graph import Graph, Value
 from onnx_inlay.compiler.prepare.shapes import infer_values
-from onnx_inlay.feeds.seeded import scalar
+from onnx_inlay.feeds.roles import scalar
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
 from onnx_inlay.formats.source import Skeleton

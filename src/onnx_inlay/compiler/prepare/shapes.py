@@ -5,6 +5,7 @@ from typing import Any
 
 from onnxruntime.capi import _pybind_state as native
 
+from onnx_inlay.compiler.ir import loops
 from onnx_inlay.compiler.ir.graph import Value
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS
@@ -12,8 +13,12 @@ from onnx_inlay.formats.schema import ModelProto
 from onnx_inlay.ort.sessions import literal_options
 
 _RANK = "/inlay_rank"
-_SHAPED_LIKE = {"GreaterOrEqual": "Greater", "LessOrEqual": "Less"}
-"""Before opset 16 these have no shape inference of their own."""
+_SHAPED_LIKE = {
+    "GreaterOrEqual": "Greater",
+    "LessOrEqual": "Less",
+    "MeanVarianceNormalization": "Identity",
+}
+"""In some opsets these have no shape inference of their own."""
 
 
 def resolve(model: ModelProto, folder: Path) -> Any:
@@ -25,9 +30,18 @@ def infer_values(model: ModelProto, folder: Path) -> dict[str, Value]:
     probe = ModelProto()
     probe.CopyFrom(model)
     graph = probe.graph
+    inputs, outputs = ({value.name for value in side} for side in (graph.input, graph.output))
+    constants = {tensor.name: tensor for tensor in graph.initializer if tensor.name not in inputs}
     for node in (node for node in graph.node if not node.domain):
-        node.op_type = _SHAPED_LIKE.get(node.op_type, node.op_type)
-    outputs = {value.name for value in graph.output}
+        if node.op_type in _SHAPED_LIKE:
+            node.op_type = _SHAPED_LIKE[node.op_type]
+            del node.attribute[:]
+        elif steps := loops.trip_count(node, constants):
+            results = loops.declared_results(node, steps)
+            kept = [value for value in graph.output if value.name not in {r.name for r in results}]
+            del graph.output[:]
+            graph.output.extend([*kept, *results])
+            outputs.update(result.name for result in results)
     written = [name for node in graph.node for name in node.output if name]
     for name in (name for name in written if name not in outputs):
         graph.output.add(name=name)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from onnx_inlay.compiler.check.baseline import Baseline
 from onnx_inlay.compiler.check.end_to_end import EndToEnd, run_artifact
+from onnx_inlay.compiler.check.intervals import Interval
 from onnx_inlay.compiler.check.judge import Verdict
 from onnx_inlay.compiler.check.noise_model import NoiseModel
 from onnx_inlay.compiler.check.piece_runner import Inputs, PieceError, PieceRunner
@@ -168,12 +169,21 @@ class Evaluation:
         return Inputs(self.end_to_end.reference.feeds_for)
 
     @cached_property
+    def intervals(self) -> Mapping[str, Interval]:
+        return self.evaluator.baseline.intervals(self.graph)
+
+    @cached_property
+    def rounded_intervals(self) -> Mapping[str, Interval]:
+        """As the target's floats hold them."""
+        return self.evaluator.baseline.intervals(self.graph, self.target.arithmetic.dtype)
+
+    @cached_property
     def probed(self) -> Probed:
         self.progress("choosing the groups to verify", 0, 1)
         reference = self.evaluator.baseline.reference(self.graph)
         assert reference is not None
         prober = Prober(self.cut, reference, self.devices, self.evaluator.passed)
-        return prober.probe(partial(self.progress, "verifying each group"))
+        return prober.probe(self.rounded_intervals, partial(self.progress, "verifying each group"))
 
     @cached_property
     def group_errors(self) -> Mapping[str, float]:

@@ -34,6 +34,8 @@ class Issue:
     worth: Price = Price.PARTITIONS
     note: str | None = None
     """What the report says if it stays."""
+    is_listed: bool = False
+    """If it stays, the report has it among the hazards."""
     reason: Reason | None = None
     """What the report says of nodes that go to the CPU for it. With none, they do not."""
     futile: bool = False

@@ -33,6 +33,7 @@ from onnx_inlay.targets.abilities import (
 )
 from onnx_inlay.targets.protocol import Arithmetic, Group, Host
 from onnx_inlay.targets.qnn import log_parser, plugin, provider_options
+from onnx_inlay.targets.qnn.bad_regions import BAD_REGIONS
 from onnx_inlay.targets.qnn.chips import KNOWN_CHIPS, find_chip
 from onnx_inlay.targets.qnn.kernel_errors import KERNEL_ERRORS
 
@@ -52,7 +53,12 @@ class Qnn:
 
     name = "qnn"
     arithmetic = Arithmetic(
-        "fp16", "float16", 2**31 - 1, weight_bits=8, kernel_errors=KERNEL_ERRORS
+        "fp16",
+        "float16",
+        2**31 - 1,
+        weight_bits=8,
+        kernel_errors=KERNEL_ERRORS,
+        bad_regions=BAD_REGIONS,
     )
     highest_rank, fast_rank = 5, 4
     largest_context = 3 << 30  # a context must fit in about 3.5 GB, its own buffers included

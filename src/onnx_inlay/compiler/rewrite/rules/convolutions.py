@@ -1,5 +1,6 @@
-"""Convolutions without dilation or padding of their own."""
+"""Convolutions without dilation, padding or offsets of their own."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from onnx_inlay.compiler.rewrite.builder import Builder
 from onnx_inlay.compiler.rewrite.errors import require
 from onnx_inlay.compiler.rewrite.quantised import like_weight
 from onnx_inlay.compiler.rewrite.rule import rule
-from onnx_inlay.compiler.rewrite.shapes import leading_pads, reshape, take
+from onnx_inlay.compiler.rewrite.shapes import leading_pads, reshape, take, transpose
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 
 
@@ -50,3 +51,26 @@ def padding_apart(node: Node, op: Builder) -> Tensor:
     for axis, pad in enumerate(before, 2):
         result = take(op, result, axis, range(pad, pad + y.shape[axis]))
     return result + reshape(op, bias, [bias.size] + [1] * len(kernel)) if bias else result
+
+
+@rule("DeformConv")
+def sample_then_convolve(node: Node, op: Builder) -> Tensor:
+    """GridSample reads each tap where its offset points, and a pointwise Conv sums them."""
+    x, weight, offsets = node.inputs[:3]
+    require(x.rank == 4, "images")
+    (batch, channels, *size), kernel, result = x.shape, weight.shape[2:], node.y.shape[2:]
+    planes, taps = batch * node.get("offset_group"), math.prod(kernel)
+    strides, dilations = (np.array(node.get(name) or [1, 1]) for name in ("strides", "dilations"))
+    op.afford(2 * taps * math.prod(result))
+    corners = np.indices(result).reshape(2, -1).T * strides - leading_pads(node, kernel)
+    places = np.indices(kernel).reshape(2, -1).T[:, None] * dilations + corners
+    shifts = reshape(op, offsets, [planes, taps, 2, math.prod(result)])
+    across_then_down = transpose(op, take(op, shifts, 2, [1, 0]), [0, 1, 3, 2])
+    step = 2 / np.array(size[::-1])
+    grid = across_then_down * step + ((places[..., ::-1] + 0.5) * step - 1)
+    read = op.GridSample(reshape(op, x, [planes, x.size // planes // math.prod(size), *size]), grid)
+    if mask := node.input("mask"):
+        read = read * reshape(op, mask, [planes, 1, *read.shape[2:]])
+    pointwise = reshape(op, weight, [weight.shape[0], weight.shape[1] * taps, 1, 1])
+    columns = reshape(op, read, [batch, channels * taps, *result])
+    return op.Conv(columns, pointwise, B=node.input("B"), group=node.get("group"))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+from onnx_inlay.compiler.check.intervals import intervals
 from onnx_inlay.compiler.rewrite.builder import Builder
 from onnx_inlay.compiler.rewrite.errors import require
 from onnx_inlay.compiler.rewrite.rule import rule
@@ -11,6 +12,8 @@ from onnx_inlay.compiler.rewrite.shapes import cast
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 
 _NEAR_ZERO = 0.125
+_FLAT = 2.0**14
+"""Beyond this, Atan changes by less than fp16 can show."""
 
 
 def small_exp(op: Builder, x: Tensor) -> Tensor:
@@ -61,6 +64,7 @@ _FORMS: dict[str, Callable[[Builder, Tensor], Tensor]] = {
     "Acosh": _acosh,
     "Asin": _asin,
     "Asinh": _asinh,
+    "Atan": lambda op, x: op.Atan(op.Min(op.Max(x, -_FLAT), _FLAT)),
     "Atanh": _atanh,
     "Cosh": _cosh,
     "HardSwish": lambda op, x: x * _hard_sigmoid(op, x, 1 / 6, 0.5),
@@ -82,6 +86,22 @@ def closed_form(node: Node, op: Builder) -> Tensor:
 @rule("Exp")
 def exp_with_a_floor(node: Node, op: Builder) -> Tensor:
     return small_exp(op, node.x)
+
+
+@rule("Log", exact=False, for_range=True)
+def log_with_its_floor(node: Node, op: Builder) -> Tensor:
+    """The target's floats may lack a floor such as 1e-10, but they hold its logarithm."""
+    floor = intervals(op.graph, op.context.ranges)[node.x.name].low
+    require(0 < floor < op.context.target.arithmetic.rounding, "an input with a tiny floor")
+    return op.Where(op.Greater(node.x, floor), op.Log(node.x), math.log(floor))
+
+
+@rule("Div")
+def smaller_divisor(node: Node, op: Builder) -> Tensor:
+    """A target may multiply by a reciprocal, and that of a large number is too small for it."""
+    a, b = node.inputs
+    require(a.is_float and not op.context.refused, "floats that come out wrong")
+    return (a * 0.25) / (b * 0.25)
 
 
 @rule("Clip HardSigmoid")

@@ -35,7 +35,7 @@ def _from_the_start(op: Builder, indices: Tensor, sizes: int | list[int]) -> Ten
 @rule("Gather GatherElements Scatter ScatterElements ScatterND")
 def indices_from_the_start(node: Node, op: Builder) -> Tensor:
     x, indices, *updates = node.inputs
-    negative = indices.value.min() < 0 if indices.is_constant else not op.context.refused
+    negative = (indices.value < 0).any() if indices.is_constant else not op.context.refused
     require(negative or node.op_type == "Scatter", "negative indices to be the trouble")
     sizes = (
         x.shape[: indices.shape[-1]] if node.op_type == "ScatterND" else x.shape[node.get("axis")]

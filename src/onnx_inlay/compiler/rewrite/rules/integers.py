@@ -17,14 +17,32 @@ def mod_by_division(node: Node, op: Builder) -> Tensor:
         return a - b * (
             op.Sign(ratio) * op.Floor(op.Abs(ratio)) if node.get("fmod") else op.Floor(ratio)
         )
-    a, b = cast(op, a, np.int32), cast(op, b, np.int32)
-    # Only sizes are divided, as a target may round a negative quotient either way.
-    sign_a, sign_b = (cast(op, op.Greater(x, 0), np.int32) * 2 - 1 for x in (a, b))
-    size_a, size_b = a * sign_a, b * sign_b
-    rest = (size_a - size_a / size_b * size_b) * sign_a
+    a, b = _signed(op, a), _signed(op, b)
+    rest, sign_b = a - _truncated(op, a, b) * b, _sign(op, b)
     if not node.get("fmod"):  # the result then has the divisor's sign
-        rest = rest + b * cast(op, op.Less(rest * sign_b, 0), np.int32)
+        rest = rest + b * cast(op, op.Less(rest * sign_b, 0), b.dtype)
     return cast(op, rest, node.y.dtype)
+
+
+@rule("Div")
+def divide_the_sizes(node: Node, op: Builder) -> Tensor:
+    require(node.x.dtype.kind == "i", "signed integers")
+    return cast(op, _truncated(op, *(_signed(op, x) for x in node.inputs)), node.y.dtype)
+
+
+def _truncated(op: Builder, a: Tensor, b: Tensor) -> Tensor:
+    """Only sizes are divided, as a target may round a negative quotient either way."""
+    return op.Abs(a) / op.Abs(b) * (_sign(op, a) * _sign(op, b))
+
+
+def _sign(op: Builder, x: Tensor) -> Tensor:
+    return cast(op, op.Greater(x, 0), x.dtype) * 2 - 1
+
+
+def _signed(op: Builder, x: Tensor) -> Tensor:
+    """In a type that holds all of its values."""
+    require(x.dtype != np.uint64, "fewer bits")
+    return cast(op, x, np.promote_types(x.dtype, np.int32))
 
 
 @rule("OneHot")

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx_inlay.compiler.rewrite.builder import Builder
 from onnx_inlay.compiler.rewrite.rule import Replacement, rule
-from onnx_inlay.compiler.rewrite.shapes import cast, reshape
+from onnx_inlay.compiler.rewrite.shapes import cast, on_rows, reduced_axes, reshape
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 
 
@@ -35,6 +35,18 @@ def norm_on_rows(node: Node, op: Builder) -> Replacement:
     return {node.y: y} | {
         old: cast(op, reshape(op, new, old.shape), old.dtype) for old, new in pairs
     }
+
+
+@rule("MeanVarianceNormalization")
+def centre_then_scale(node: Node, op: Builder) -> Tensor:
+    """ONNX's own form subtracts two means of squares, which cancel if the values have an offset."""
+
+    def normalise(rows: Tensor) -> Tensor:
+        centred = rows - op.ReduceMean(rows, axes=[1], keepdims=1)
+        ones = op.constant(np.ones(rows.shape[1]), rows.dtype)
+        return op.SimplifiedLayerNormalization(centred, ones, axis=-1, epsilon=1e-18)
+
+    return on_rows(op, node.x, reduced_axes(node), normalise)
 
 
 @rule("SkipLayerNormalization SkipSimplifiedLayerNormalization")

@@ -61,7 +61,7 @@ def _can_mask_a_row(softmax: Node, fill: float) -> bool:
     return not (has_live_rows and finite(scores).peak <= MODERATE)
 
 
-@rule("Where", for_speed=True)
+@rule("Where", for_range=True, for_speed=True)
 def without_nan_guard(node: Node, op: Builder) -> Tensor:
     """Softmax gives NaN only for a row that is all minus infinity, and the mask shows which are."""
     test, fill, weights = node.inputs
@@ -79,6 +79,14 @@ def without_nan_guard(node: Node, op: Builder) -> Tensor:
     op.exact = False
     live = op.ReduceMax(cast(op, where, weights.dtype), axes=[-1], keepdims=1)
     return op.copy(softmax, {softmax.x: op.Max(softmax.x, _fill(op))})[0] * live
+
+
+@rule("Equal", exact=False, for_range=True)
+def below_every_score(node: Node, op: Builder) -> Tensor:
+    """A target's kernels may give its lowest number for minus infinity."""
+    x, other = sorted(node.inputs, key=lambda tensor: tensor.is_constant)
+    require(other.number == -math.inf and x.shape == node.y.shape, "a test for minus infinity")
+    return op.Less(x, _fill(op) / 2)
 
 
 @rule("Where", for_speed=True)

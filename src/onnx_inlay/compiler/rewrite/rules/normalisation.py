@@ -68,6 +68,8 @@ def _step(node: Node, old: _Statistic) -> _Statistic | None:
     op_type, first = node.op_type, node.x is old.value
     if op_type in _KEEPS_VALUES or op_type in ("Sqrt", "Reciprocal"):
         return raised({"Sqrt": 0.5, "Reciprocal": -1}.get(op_type, 1))
+    if op_type == "Clip" and node.get("max", math.inf) < np.finfo(np.float32).max:
+        return None
     numbers = [tensor.number for tensor in node.inputs if tensor is not old.value]
     number = node.get("min") if op_type == "Clip" else numbers[0] if len(numbers) == 1 else None
     if number is None or (number <= 0 and op_type != "Pow"):

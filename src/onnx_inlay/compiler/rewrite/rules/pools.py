@@ -1,4 +1,4 @@
-"""Pools with dilations, odd padding or three axes, one axis at a time."""
+"""Pools as reductions: of all the places at once, or of one axis at a time."""
 
 import math
 
@@ -10,6 +10,15 @@ from onnx_inlay.compiler.rewrite.rule import rule
 from onnx_inlay.compiler.rewrite.rules.linear_maps import separable
 from onnx_inlay.compiler.rewrite.shapes import leading_pads, reshape, take
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
+
+
+@rule("AveragePool GlobalAveragePool GlobalMaxPool MaxPool", for_speed=True)
+def pool_as_reduction(node: Node, op: Builder) -> Tensor:
+    x, sizes = node.x, node.x.shape[2:]
+    is_whole = (node.get("kernel_shape") or sizes) == sizes and not any(node.get("pads") or ())
+    require(is_whole and node.y.size == math.prod(x.shape[:2]), "one window over everything")
+    reduce = op.ReduceMax if "Max" in node.op_type else op.ReduceMean
+    return reduce(x, axes=list(range(2, x.rank)), keepdims=1)
 
 
 @rule("MaxPool GlobalMaxPool")

@@ -35,6 +35,8 @@ _SCALE_FREE = ops.family(
 _STEP = 4
 """Exponents are multiples of this, so that neighbours mostly share one, and roots are whole."""
 _HEADROOM = 32
+_QUIET_PEAK = 2.0**-3
+"""Small values are raised no further, as a later feed may be far louder than a quiet sample."""
 _LARGEST_REWRITTEN_CONSTANT = 1 << 16
 
 
@@ -176,5 +178,5 @@ class _Region:
         if found and too_large(found, arithmetic):
             return _STEP * math.ceil(math.log2(_HEADROOM * found.peak / arithmetic.largest) / _STEP)
         if found and too_small(found, arithmetic):
-            return _STEP * math.floor(math.log2(found.peak) / _STEP)
+            return _STEP * math.ceil(math.log2(found.peak / _QUIET_PEAK) / _STEP)
         return 0

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
-from onnx_inlay.compiler.search.finders import accuracy, faults, placement, speed
+from onnx_inlay.compiler.search.finders import accuracy, faults, guards, placement, speed
 from onnx_inlay.compiler.search.issue import Issue
 
 Finder = Callable[[Evaluation], Iterable[Issue]]
@@ -12,7 +12,9 @@ SURVEYING: tuple[Finder, ...] = (
     placement.survey_crashes,
     placement.refused_constants,
     placement.refused_nodes,
+    guards.lost_infinities,
     placement.strained_ranges,
+    guards.lost_floors,
     placement.futile_rewrites,
 )
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from onnx_inlay.compiler.check import precision_loss, ranges
 from onnx_inlay.compiler.check.conclusion import lowest
-from onnx_inlay.compiler.check.judge import CLEAN, UNHARMED, Verdict
+from onnx_inlay.compiler.check.judge import UNHARMED, Verdict
 from onnx_inlay.compiler.check.noise_model import KERNELS
 from onnx_inlay.compiler.check.piece_runner import Inputs, Parts
 from onnx_inlay.compiler.check.probes import Part
@@ -109,14 +109,16 @@ def _falling_short(
 ) -> Iterator[Issue]:
     """If the outputs are wrong or short of the demand, these parts may be why."""
     demand, reached = evaluation.evaluator.checks.min_snr, lowest(evaluation.verdicts)
+    if not parts or reached is None:
+        return
     if any(v.outcome != "rounding" and not v.is_right for v in evaluation.verdicts.values()):
-        demand = max(demand or 0, CLEAN.overall)
-    if not parts or demand is None or reached is None or reached >= demand:
+        demand, only_the_worst = max(demand or 0, reached + precision_loss.WORTHWHILE), False
+    if demand is None or reached >= demand:
         return
     if only_the_worst and 1 < len(parts) <= _MOST_SIMULATED:  # a more accurate form is slower
         end = evaluation.end_to_end
         alone = {tuple(part): end.simulated(part, KERNELS).overall for part in parts}
-        parts = _holding_the_excess(alone, reached, demand)
+        parts = _holding_the_excess(alone, reached, demand + _SPARE)  # no form is without error
     yield Issue(
         "imprecise",
         [evaluation.graph.names(part) for part in parts],

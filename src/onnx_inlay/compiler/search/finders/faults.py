@@ -115,15 +115,15 @@ def _weighed(evaluation: Evaluation, issue: Issue) -> Issue:
     """A fault that needs an unlikely input, or that barely shows, is not worth a partition."""
     graph, score = evaluation.graph, issue.failure and issue.failure.score
     places = [graph.named(place) for place in issue.places]
-    where = f"In {', '.join(evaluation.prepared.user_nodes(places[0]))}, {issue.evidence}."
     if issue.inputs and not issue.inputs.likely:
-        on_floats = any(graph.values[name].is_float for name in graph.boundary(places[0])[0])
-        note = f"{where} That is unlikely, so it stays on the NPU. If it can happen, pass --cpu."
-        return replace(issue, worth=Price.CPU_NODES if on_floats else Price.NOTHING, note=note)
+        if any(graph.values[name].is_float for name in graph.boundary(places[0])[0]):
+            return replace(issue, worth=Price.CPU_NODES, is_listed=True)
+        return replace(issue, worth=Price.NOTHING, is_listed=True, reason=None)
     if issue.condition or not (score and _COARSE.met_by(score)):
         return issue
     if not _barely_shows(evaluation, [sorted(place) for place in places]):
         return replace(issue, kind="imprecise")
+    where = f"In {', '.join(evaluation.prepared.user_nodes(places[0]))}, {issue.evidence}."
     note = f"{where} That barely shows in the outputs and would cost a partition, so it stays."
     return replace(issue, kind="imprecise", worth=Price.CPU_NODES, note=note)
 

@@ -56,8 +56,8 @@ def refused_nodes(evaluation: Evaluation) -> Iterator[Issue]:
 
 def strained_ranges(evaluation: Evaluation) -> Iterator[Issue]:
     graph, placement, evaluator = evaluation.graph, evaluation.cut.placement, evaluation.evaluator
-    if not (evaluator.checks.verify or evaluator.job.feeds):  # nothing else would run the model
-        return
+    if not (evaluator.checks.verify or evaluator.job.feeds or evaluator.job.borrowed):
+        return  # nothing else would run the model
     found = evaluator.baseline.ranges(graph, ranges.held_as_floats(graph, placement))
     strains = ranges.strains(graph, placement.accepted, found, evaluation.target.arithmetic)
     places = [graph.names([node]) for node in strains]

@@ -53,24 +53,32 @@ def costly_tuning(evaluation: Evaluation) -> Iterator[Issue]:
     if reached >= before - _AS_ACCURATE:
         return
     why = f"it took the model's score from {before:.1f} to {reached:.1f} dB"
-    yield _futile(doubtful, evaluation, why)
+    saved: Counter[str] = Counter()
+    for rewrite, found in zip(doubtful, evaluation.evaluator.times(doubtful), strict=True):
+        saved[rewrite.rule] += found.saved or 0
+    least = min(saved, key=saved.__getitem__)
+    yield _futile([each for each in doubtful if each.rule == least], evaluation, why)
 
 
 def vain_tuning(evaluation: Evaluation) -> Iterator[Issue]:
     """Each form was priced among its neighbours. The whole model has the last word."""
-    if evaluation.tunings and (evaluation.time or 0) > (evaluation.untuned.time or math.inf):
-        yield _futile(evaluation.tunings, evaluation, "the whole model was no faster")
+    by_rule: dict[str, list[Rewrite]] = {}
+    for rewrite in evaluation.tunings:
+        by_rule.setdefault(rewrite.rule, []).append(rewrite)
+
+    def time_without(rewrites: Sequence[Rewrite]) -> float:
+        return evaluation.evaluator(evaluation.recipe.without(rewrites)).time or math.inf
+
+    if by_rule and (evaluation.time or 0) > (evaluation.untuned.time or math.inf):
+        worst = min(by_rule.values(), key=time_without)
+        yield _futile(worst, evaluation, "the whole model was no faster")
 
 
 def _futile(rewrites: Sequence[Rewrite], evaluation: Evaluation, why: str) -> Issue:
-    """The rule that saves least goes first, and the finder then looks again."""
-    saved: Counter[str] = Counter()
-    for rewrite, found in zip(rewrites, evaluation.evaluator.times(rewrites), strict=True):
-        saved[rewrite.rule] += found.saved or 0
-    least = [each for each in rewrites if each.rule == min(saved, key=saved.__getitem__)]
-    places = [tuple(evaluation.prepared.edits[each].stands_for) for each in least]
+    """One rule's go at a time, and the finder then looks again."""
+    places = [tuple(evaluation.prepared.edits[each].stands_for) for each in rewrites]
 
     def severity(other: Evaluation) -> float:
-        return sum(each in other.prepared.edits for each in least)
+        return sum(each in other.prepared.edits for each in rewrites)
 
     return Issue("slow", places, why, severity, futile=True)

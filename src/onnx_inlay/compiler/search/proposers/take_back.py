@@ -12,5 +12,8 @@ def propose(issue: Issue, current: Evaluation) -> Iterator[Recipe]:
         return
     makers, order = current.prepared.makers, current.recipe.rewrites
     in_each_place = ([makers[name] for name in place if name in makers] for place in issue.places)
-    if latest := {max(rewrites, key=order.index) for rewrites in in_each_place if rewrites}:
+    latest = {max(rewrites, key=order.index) for rewrites in in_each_place if rewrites}
+    if issue.is_listed:  # an unusual input is no reason to bring back a fault on the usual ones
+        latest = {rewrite for rewrite in latest if rewrite.cures in ("refused", "slow")}
+    if latest:
         yield current.recipe.without(latest)
