@@ -48,6 +48,7 @@ def test_a_pattern_that_a_rule_covers_is_whole_and_right_on_another_feed(tmp_pat
 
 
 @pytest.mark.plugin
+@pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("model", corpus("verify/*.onnx"))
 def test_a_model_that_misleads_a_check_is_right_on_another_feed(tmp_path, model):
     unseen = dict(np.load(model.with_suffix(".unseen.npz")))

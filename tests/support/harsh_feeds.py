@@ -5,13 +5,16 @@ The long run: python -m tests.support.harsh_feeds [GRAPHS] [FIRST_SEED]
 
 import random
 import sys
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto
 
 import onnx_inlay as inlay
 from tests.support import stock
+from tests.support.compiling import CHIP
 from tests.support.injection import results
 from tests.support.nets import Net
 
@@ -182,6 +185,7 @@ def is_named(trouble, hazards):
         "loud": ("'x'", "activations"),
         "large areas": ("'area'", "Div"),
         "masked rows": ("row",),
+        "large ids": ("'ids' makes", "'ids' or"),
     }
     return any(word in hazard.condition for word in words.get(trouble, ()) for hazard in hazards)
 
@@ -198,9 +202,18 @@ def try_a_graph(seed, folder, make_target):
     return "split" if len(plan.npu_partitions) != 1 else "right"
 
 
+def _outcome(seed):
+    """Children are slow to start, so they are used only where the plugin crashes."""
+    for _, outcome in results(try_a_graph, [seed]):
+        return outcome
+    with tempfile.TemporaryDirectory() as name:
+        return try_a_graph(seed, Path(name), lambda: CHIP)
+
+
 def main(graphs=300, first=0):
     tally = Counter()
-    for seed, outcome in results(try_a_graph, range(first, first + graphs)):
+    for seed in range(first, first + graphs):
+        outcome = _outcome(seed)
         tally[outcome.partition(":")[0]] += 1
         if outcome != "right":
             print(f"seed {seed}: {outcome}", flush=True)

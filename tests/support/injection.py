@@ -180,6 +180,7 @@ def results(function, seeds):
         except BrokenProcessPool:
             pool = ProcessPoolExecutor(1)
             print(f"crashed: seed {seed}", flush=True)
+    pool.shutdown()
 
 
 def main(faults=500, right_runs=300):

@@ -83,7 +83,7 @@ def _as_indices(graph: Graph, name: str) -> tuple[set[int], set[int]]:
 
     def on_integers(values: Iterable[str]) -> list[int]:
         readers = ((n, v) for v in values for n in graph.consumers.get(v, ()))
-        using = (node for node, value in readers if value in _as_numbers(graph, node))
+        using = (node for node, value in readers if value in graph.as_numbers(node))
         return [node for node in using if not graph.values[graph.writes[node][0]].is_float]
 
     reached = graph.reach(on_integers([name]), lambda node: on_integers(graph.writes[node]))
@@ -184,7 +184,7 @@ def _arithmetic_on(graph: Graph, name: str) -> set[int]:
         return [
             node
             for node in graph.consumers.get(value, ())
-            if value in _as_numbers(graph, node)
+            if value in graph.as_numbers(node)
             and not contracts(graph, node)
             and (graph.nodes[node].op_type not in ops.COMPARISONS or ties.decides(graph, node))
         ]
@@ -196,11 +196,6 @@ def _arithmetic_on(graph: Graph, name: str) -> set[int]:
         return [reader for value in graph.writes[node] for reader in readers(value)]
 
     return graph.reach(readers(name), onward)
-
-
-def _as_numbers(graph: Graph, node: int) -> list[str]:
-    op_type, inputs = graph.nodes[node].op_type, list(graph.nodes[node].input)
-    return inputs[:1] + inputs[2:] if op_type in ops.INDEXES else inputs
 
 
 def _inputs(

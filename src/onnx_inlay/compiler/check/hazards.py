@@ -99,8 +99,9 @@ def overflows(
     """Nodes that a larger input takes past the target's floats, with no weights in between."""
 
     def readers(names: Collection[str]) -> list[int]:
-        floats = (name for name in names if graph.values[name].is_float)
-        found = (node for name in floats for node in graph.consumers.get(name, ()))
+        numbers = (name for name in names if graph.values[name].dtype != bool)
+        pairs = ((node, name) for name in numbers for node in graph.consumers.get(name, ()))
+        found = (node for node, name in pairs if name in graph.as_numbers(node))
         return [node for node in found if not (contracts(graph, node) or graph.is_qdq(node))]
 
     def onward(node: int) -> list[int]:
@@ -122,7 +123,11 @@ def overflows(
         larger = (
             f"makes its values {max(min(room.values()), 1):.2g} times as large as the samples do"
         )
-        yield [*room], f"if {' or '.join(names)} {larger}, they overflow {arithmetic.name}"
+        holding = {near for node in room for near in (node, *graph.successors(node))}
+        yield (
+            sorted(holding.intersection(on_npu)),
+            f"if {' or '.join(names)} {larger}, they overflow {arithmetic.name}",
+        )
 
 
 def _operand(graph: Graph, node: int, region: BadRegion) -> str | None:

@@ -17,6 +17,8 @@ from onnx_inlay.feeds.roles import scalar
 
 MARGIN = 16
 """A later feed may be this much larger: 24 dB, as from a quiet voice to a raised one."""
+_LOOSE = 2.0**16
+"""A bound beyond fp16's range mostly comes of dividing by a guard, and says less than a sample."""
 
 
 class Interval(NamedTuple):
@@ -65,7 +67,10 @@ def intervals(graph: Graph, samples: Mapping[str, Range], dtype: str = "f8") -> 
         value = graph.values[name]
         if value.is_float:
             if sampled := samples.get(name):
-                interval = interval.within((MARGIN * sampled.low, MARGIN * sampled.high))
+                lowest = -sampled.peak if _was_an_integer(graph, name) else sampled.low
+                low = interval.low if interval.low > -_LOOSE else MARGIN * lowest
+                high = interval.high if interval.high < _LOOSE else MARGIN * sampled.high
+                interval = interval.within((low, high))
             largest = float(np.finfo(dtype).max)
             ends = np.where(np.isinf(interval), interval, np.clip(interval, -largest, largest))
             interval = Interval(*map(float, ends.astype(dtype)))
@@ -84,6 +89,13 @@ def intervals(graph: Graph, samples: Mapping[str, Range], dtype: str = "f8") -> 
                 is_known = given and not node.domain and graph.values[name].dtype != bool
                 settle(name, _result(graph, index, slot, given) if is_known else Interval())
     return found
+
+
+def _was_an_integer(graph: Graph, name: str) -> bool:
+    """Samples show that a power is never negative, but not that an offset or a label is."""
+    maker = graph.producer.get(name)
+    is_cast = maker is not None and graph.nodes[maker].op_type == "Cast"
+    return is_cast and not graph.values[graph.reads[graph.producer[name]][0]].is_float
 
 
 def _of_constant(graph: Graph, name: str) -> Interval:

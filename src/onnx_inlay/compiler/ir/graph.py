@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnx_inlay.compiler.ir import ops
 from onnx_inlay.feeds.interface import show_shape
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS, TENSOR_TYPES, bits
@@ -150,6 +151,11 @@ class Graph:
             found |= new
             pending += new
         return found
+
+    def as_numbers(self, node: int) -> list[str]:
+        """A node's inputs, but for its indices."""
+        op_type, inputs = self.nodes[node].op_type, list(self.nodes[node].input)
+        return inputs[:1] + inputs[2:] if op_type in ops.INDEXES else inputs
 
     def is_constant(self, name: str) -> bool:
         return name in self.initializers or self.producer.get(name) in self.owner
