@@ -678,3 +678,11 @@ def unrolled_loop(net, rng):
     else:
         outputs = net.Loop(np.array(steps), np.array(True), start, body=graph, outputs=2)
     return outputs[0], outputs
+
+
+def rows_as_image(net, rng):
+    x = net.input(rng.choice([(256, 8), (1, 384, 8), (2, 192, 8)]))
+    anchor = net.dense(x, 8)
+    hidden = net.Gelu(net.Add(anchor, net.normal(*rng.choice([(8,), (1, 8)]))))
+    y = net.Add(net.dense(net.Mul(hidden, anchor), 8), x)
+    return anchor, [net.Softmax(y, axis=0), hidden]

@@ -88,6 +88,7 @@ RULES = (
     heads.transpose_the_smaller,
     heads.attention_by_head,
     layouts.tall_as_wide,
+    layouts.rows_as_image,
     layouts.table_in_tiles,
     # For many ops, where nothing above fits.
     reshapes.without_empty_parts,

@@ -1,5 +1,7 @@
 """The same work on tensors of another shape, which a target's tiles may fit far better."""
 
+import math
+
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.rewrite.builder import Builder
 from onnx_inlay.compiler.rewrite.errors import require
@@ -12,6 +14,8 @@ _BY_AXIS = "dilations", "kernel_shape", "output_padding", "output_shape", "pads"
 _SMALLEST_TABLE = 1 << 18
 """Elements. A smaller one is read whole in a few microseconds."""
 _ROWS_IN_A_TILE = 8
+_LONGEST_STRETCH = 32
+"""Nodes. An MLP with its activation spelt out has half as many."""
 
 
 @rule(" ".join(_WINDOWED), for_speed=True)
@@ -47,6 +51,38 @@ def tall_as_wide(node: Node, op: Builder) -> Replacement:
             name: [value[n ^ 1] for n in range(len(value))] for name, value in settings.items()
         }
         (new[old.y],) = op.copy(old, {x: new.get(x) or turned(x) for x in old.inputs}, **swapped)
+    leaving = map(op.tensor, graph.boundary(region)[1])
+    return {old: reshape(op, new[old], old.shape) for old in leaving}
+
+
+@rule("Gelu MatMul", for_speed=True)
+def rows_as_image(node: Node, op: Builder) -> Replacement:
+    """A long list of tokens as a square of them, for as long as each is worked on alone."""
+    require(node.x.rank in (2, 3), "a list of rows")
+    rows, graph = math.prod(node.x.shape[:-1]), op.graph
+    sides = range(_ROWS_IN_A_TILE, math.isqrt(rows) + 1, _ROWS_IN_A_TILE)
+    height = max((side for side in sides if not rows % (side * _ROWS_IN_A_TILE)), default=0)
+    require(height > _ROWS_IN_A_TILE and not node.x.is_constant, "rows that fill many tiles")
+    new = {node.x: reshape(op, node.x, [1, height, rows // height, node.x.shape[-1]])}
+
+    def is_by_row(old: Node) -> bool:
+        others = [x for x in old.inputs if x not in new]
+        if old.index not in op.context.on_npu or not all(x.is_constant for x in others):
+            return False
+        if old.op_type == "MatMul":
+            return old.x in new and [x.rank for x in others] == [2]
+        is_flat = all(x.size == math.prod(x.shape[-1:]) for x in others)
+        is_plain = old.op_type in ops.ELEMENTWISE and not graph.is_qdq(old.index)
+        return is_plain and is_flat and old.y.shape[:-1] == node.x.shape[:-1]
+
+    require(is_by_row(node), "work on each row alone")
+    region: list[int] = []
+    for index in sorted(graph.reach([node.index], graph.successors))[:_LONGEST_STRETCH]:
+        is_linked = any(x.name in graph.reads[index] for x in new)
+        if is_linked and index in op.context.on_npu and is_by_row(old := Node(op, index)):
+            op.standing_for = old
+            (new[old.y],) = op.copy(old, new)
+            region.append(index)
     leaving = map(op.tensor, graph.boundary(region)[1])
     return {old: reshape(op, new[old], old.shape) for old in leaving}
 
