@@ -1,4 +1,7 @@
-"""Compile time, memory and boundary bytes. Run: python -m benchmarks.compiling [PART...]"""
+"""Compile time, memory and boundary bytes. Run: python -m benchmarks.compiling [PART...]
+
+All with `--speed off`. `benchmarks.networks` has the time of a tuned compile.
+"""
 
 import contextlib
 import os
@@ -41,7 +44,7 @@ def started(*arguments, cache, errors=subprocess.DEVNULL):
 
 
 def compiling(model, folder, *flags):
-    command = "-m", "onnx_inlay", "compile", "--soc", "SM8750"
+    command = "-m", "onnx_inlay", "compile", "--soc", "SM8750", "--speed", "off"
     return *command, model, "-o", folder / "out.onnx", *flags
 
 

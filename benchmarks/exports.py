@@ -81,6 +81,40 @@ def distilbert(path, repository="distilbert/distilbert-base-uncased-finetuned-ss
     return _export(path, model, _sentences(repository), "last_hidden_state")
 
 
+def gpt2(path, repository="distilbert/distilgpt2"):
+    model = transformers.AutoModel.from_pretrained(repository, n_layer=2)
+    feeds = [{"input_ids": ids} for ids in _long_texts(repository, 256)]
+    return _export(path, model, feeds, "last_hidden_state", {"use_cache": False})
+
+
+def _long_texts(repository, tokens):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
+    return [np.array([tokenizer(text * tokens).input_ids[:tokens]]) for text in PROSE]
+
+
+class _Step(torch.nn.Module):
+    """One token against a cache that comes as two stacks of layers."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, keys, values):
+        cache = transformers.DynamicCache(zip(keys, values, strict=True))
+        return self.model(input_ids, past_key_values=cache)
+
+
+def decoder_step(path, repository="HuggingFaceTB/SmolLM2-135M-Instruct"):
+    settings = {"num_hidden_layers": 2, "dtype": torch.float32, "attn_implementation": "eager"}
+    model, feeds = transformers.AutoModel.from_pretrained(repository, **settings), []
+    for ids in _long_texts(repository, 1024):
+        layers = model(torch.from_numpy(ids[:, :-1])).past_key_values.layers
+        keys = np.stack([layer.keys.detach().numpy() for layer in layers])
+        values = np.stack([layer.values.detach().numpy() for layer in layers])
+        feeds.append({"input_ids": ids[:, -1:], "keys": keys, "values": values})
+    return _export(path, _Step(model), feeds, "last_hidden_state")
+
+
 def dinov2(path):
     model = transformers.AutoModel.from_pretrained("facebook/dinov2-small")
     return _export(path, model, _photographs(112), "last_hidden_state")

@@ -83,7 +83,8 @@ def outcomes(batch, folder):
     )
     onnx.save(merged, source := folder / "source.onnx")
     artifact = folder / "out" / "model.onnx"
-    plan = inlay.compile(source, artifact, inlay.Qnn("SM8750"), inputs=feed, keep_idle=True)
+    options = {"inputs": feed, "keep_idle": True, "speed": "off"}
+    plan = inlay.compile(source, artifact, inlay.Qnn("SM8750"), **options)
     results = iter((stock.with_plugin if plan.npu_partitions else stock.on_cpu)(artifact, feed))
     for node, (_, _, expected) in zip(plan.nodes, batch, strict=True):
         rights = [is_right(value, next(results)) for value in expected]
