@@ -20,6 +20,7 @@ from onnx_inlay.compiler.request import (
     read_jobs_of,
     read_original,
 )
+from onnx_inlay.compiler.user_metric import Metric, read_metric
 from onnx_inlay.errors import ArtifactError, InputError
 from onnx_inlay.feeds.given import Inputs
 from onnx_inlay.feeds.variants import Dims
@@ -29,6 +30,8 @@ from onnx_inlay.llm.folder import MODEL, compile_folder, static_jobs
 from onnx_inlay.targets import target_named
 from onnx_inlay.targets.abilities import ServesChat
 from onnx_inlay.targets.protocol import Target
+
+Quantize = Literal["auto", "w8a8", "w8a16", "w4a16"]
 
 
 def plan(
@@ -45,6 +48,7 @@ def plan(
     const: Mapping[str, Any] | None = None,
     attention: Literal["cpu", "npu"] = "cpu",
     speed: Literal["tune", "estimate", "off"] = "off",
+    quantize: Quantize | None = None,
     timeout: float = 600,
     cache: bool | StrPath = True,
     progress: Progress | None = None,
@@ -54,10 +58,12 @@ def plan(
     The arguments are those of `compile`.
     """
     pins = [cpu] if isinstance(cpu, str) else cpu
-    policy = Policy(pins, max_partitions, keep_idle, rewrite, speed)
+    policy = Policy(pins, max_partitions, keep_idle, rewrite, speed, quantize)
     report, target = progress or _silent, _placing_attention(target, attention)
-    decoder = _decoder(model, None, None, dims or shapes or inputs or const)
-    variants = [] if decoder else read_jobs(model, dims, shapes, inputs, const)
+    decoder = _decoder(model, None, None, dims or shapes or inputs or const or quantize)
+    variants = (
+        [] if decoder else read_jobs(model, dims, shapes, inputs, const, calibrates=bool(quantize))
+    )
     with open_devices(target, cache, timeout, 1) as devices, devices.store.scratch() as scratch:
         variants = static_jobs(decoder, scratch, devices, report) if decoder else variants
         done = compilation.settle(variants, policy, Checks(), devices, report, builds=False)
@@ -79,8 +85,11 @@ def compile(
     const: Mapping[str, Any] | None = None,
     attention: Literal["cpu", "npu"] = "cpu",
     speed: Literal["tune", "estimate", "off"] = "tune",
+    quantize: Quantize | None = None,
     verify: bool = True,
     min_snr: float | None = None,
+    metric: Metric | str | None = None,
+    min_metric: float | None = None,
     strict: bool = False,
     save_failures: StrPath | None = None,
     reference: StrPath | None = None,
@@ -113,8 +122,11 @@ def compile(
         const: Values for inputs that become constants. The artifact no longer takes them.
         attention: Where GroupQueryAttention with a cache runs.
         speed: "estimate" gives the NPU's estimated time, and "tune" also rewrites what is slow.
+        quantize: Calibrate on `inputs`. "auto" is the fastest precision that is accurate enough.
         verify: Compare each partition and the finished artifact with the CPU.
         min_snr: Demand this many decibels of each output.
+        metric: A function of a feed, the float outputs and the artifact's, or "FILE.py:FUNCTION".
+        min_metric: Demand this of the metric, on the worst feed.
         strict: Raise `VerificationError` instead of repairing.
         save_failures: A folder for each fault's minimal model and inputs.
         reference: The float model that this one was quantised from, to compare with too.
@@ -131,16 +143,19 @@ def compile(
         progress: Called with a step's name, and how many of how many parts of it are done.
     """
     pins = [cpu] if isinstance(cpu, str) else cpu
-    policy = Policy(pins, max_partitions, keep_idle, rewrite, speed)
+    policy = Policy(pins, max_partitions, keep_idle, rewrite, speed, quantize)
     report, target = progress or _silent, _placing_attention(target, attention)
     output, packaging = Path(output), Packaging(share_weights, embed)
     graph = Path(save_graph) if save_graph else None
     if graph and graph.resolve() in (output.resolve(), output.resolve() / MODEL):
         raise InputError(f"--save-graph {graph} is also the artifact. Give another path.")
     failures = Path(save_failures) if save_failures else None
-    checks = Checks(verify, min_snr, strict, failures, None, min_share, require_verified)
+    gates = min_share, require_verified, read_metric(metric), min_metric
+    checks = Checks(verify, min_snr, strict, failures, None, *gates)
+    if quantize and reference:
+        raise InputError("with --quantize the model is its own reference. Drop --reference.")
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs
-    for_a_file = dims or shapes or inputs or const or reference
+    for_a_file = dims or shapes or inputs or const or quantize or reference
     if decoder := _decoder(model, context, prompt_chunk, for_a_file):
         refuse_overwriting(output, [decoder.folder])
         refuse_overwriting(graph or output, [decoder.model])
@@ -152,7 +167,7 @@ def compile(
                 decoder, path, graph, (policy, checks, packaging), devices, report
             )
 
-    variants = read_jobs(model, dims, shapes, inputs, const)
+    variants = read_jobs(model, dims, shapes, inputs, const, calibrates=bool(quantize))
     original = read_original(reference, variants[0])
     read = [*variants[0].files, *(original.files if original else ())]
     for each in filter(None, [output, graph]):
@@ -175,6 +190,8 @@ def verify(
     *,
     inputs: Inputs | None = None,
     reference: StrPath | None = None,
+    metric: Metric | str | None = None,
+    min_metric: float | None = None,
     timeout: float = 600,
     cache: bool | StrPath = True,
     progress: Progress | None = None,
@@ -190,6 +207,7 @@ def verify(
         [first, *map(manifest.check_variant, others)], source, inputs, placed.constants
     )
     original = read_original(reference, pairs[0][1])
+    checks = Checks(True, original=original, metric=read_metric(metric), min_metric=min_metric)
     target = target_named(manifest.target, manifest.soc, manifest.options)
     report, found = progress or _silent, {}
     with open_devices(target, cache, timeout, 1) as devices:
@@ -200,7 +218,7 @@ def verify(
         for variant, job in pairs:
             path, (own, placed) = Path(variant.given), _stored(variant)
             own.check_side_files(variant, devices.store.fingerprint)
-            found[path.name] = check_artifact(path, placed, job, original, devices, report)
+            found[path.name] = check_artifact(path, placed, job, checks, devices, report)
     return combined(found)
 
 
@@ -222,7 +240,7 @@ def _decoder(
     if for_a_file:
         raise InputError(
             "a genai folder takes --context and --prompt-chunk, and no --dim, --shape, --inputs, "
-            "--const or --reference."
+            "--const, --quantize or --reference."
         )
     return read_decoder(Path(model), context, chunk)
 

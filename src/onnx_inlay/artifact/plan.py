@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from types import UnionType
 from typing import Any, Literal, Self, cast, get_args, get_origin
 
+from onnx_inlay.artifact.tradeoffs import Precision, Speed
 from onnx_inlay.errors import ArtifactError
 
 FORMAT = 1
@@ -216,49 +217,11 @@ class Verification:
     """Of the artifact as "npu" and the source as "cpu". Only a real NPU is timed."""
     decoding: Decoding | None = None
     hazards: list[Hazard] = field(default_factory=list)
+    metric: float | None = None
+    """The caller's own, on the worst feed."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
-
-
-@dataclass(frozen=True, slots=True)
-class DeviceMs:
-    low: float
-    typical: float
-    high: float
-
-
-@dataclass(frozen=True, slots=True)
-class SlowPart:
-    """A block of the model, estimated alone."""
-
-    nodes: list[str]
-    """Of its first copy, the heaviest first."""
-    copies: int
-    estimate_us: int
-    """Of one copy."""
-    spilt_bytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class Speed:
-    """The NPU's time, as its maker's compiler estimates it. Nothing here was measured."""
-
-    estimate_us: int
-    """On the reference chip, summed over partitions."""
-    untuned_us: int
-    """The same, before the rewrites for speed."""
-    device_ms: DeviceMs | None
-    """On the chip that was asked for. None for one with no published latencies."""
-    uncosted: list[str]
-    """The nodes that the estimate has no cost for."""
-    uncosted_ops: int = 0
-    """How many of the NPU's own ops it has none for."""
-    spilt_bytes: int = 0
-    reference_chip: str = ""
-    call_ms: float | None = None
-    """The part of `device_ms` that each partition adds, however little it does."""
-    slowest: list[SlowPart] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -288,6 +251,7 @@ class Plan:
     in_float: list[str] = field(default_factory=list)
     """Quantised nodes that the NPU runs in float."""
     speed: Speed | None = None
+    precision: Precision | None = None
     npu_share: float = field(init=False)
     """Of the estimated compute, from 0 to 1."""
 

@@ -26,6 +26,8 @@ from onnx_inlay.isolation import start_ahead
     help="Skip the comparison with the CPU.",
 )
 @click.option("--min-snr", type=float, metavar="DB", help="Demand this of every output.")
+@options.metric
+@options.min_metric
 @click.option("--min-share", type=float, metavar="0.99", help="Fail if the NPU takes less compute.")
 @click.option("--require-verified", is_flag=True, help="Fail unless the status is `verified`.")
 @click.option("--strict", is_flag=True, help="Fail instead of repairing.")

@@ -65,6 +65,6 @@ def _default(flag: click.Option, value: Any, config: Path) -> Any:
     if form:
         return [f"{name}={form(item)}" for name, item in value.items()]
     texts = [str(item) for item in (value if isinstance(value, list) else [value])]
-    if isinstance(flag.type, click.Path):
+    if isinstance(flag.type, click.Path) or flag.name == "metric":
         texts = [str(config.parent / text) for text in texts]
     return texts if flag.multiple else texts[0]

@@ -34,6 +34,12 @@ feeds = click.option(
 reference = click.option(
     "--reference", type=PATH, metavar="FLOAT.onnx", help="Also compare with the unquantised model."
 )
+metric = click.option(
+    "--metric", metavar="FILE.py:FUNCTION", help="Your own score of the outputs. Higher is better."
+)
+min_metric = click.option(
+    "--min-metric", type=float, metavar="X", help="Demand this of the metric, on the worst feed."
+)
 one_feed = click.option(
     "--inputs", type=PATH, metavar="FEED", help="An .npz, .npy or folder. Default: seeded."
 )
@@ -95,6 +101,11 @@ def planning(command: _Command) -> _Command:
             help="Fix an input's whole shape.",
         ),
         feeds,
+        click.option(
+            "--quantize",
+            type=click.Choice(["auto", "w8a8", "w8a16", "w4a16"]),
+            help="Quantise, calibrating on --inputs. auto is the fastest that is accurate enough.",
+        ),
         click.option(
             "--option",
             "options",

@@ -1,5 +1,6 @@
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -15,11 +16,11 @@ from onnx_inlay.cli.output import progress, show_json
 )
 @options.feeds
 @options.reference
+@options.metric
+@options.min_metric
 @options.as_json
 @options.verbose
-def verify(
-    artifact: Path, source: Path, inputs: tuple[Path, ...], reference: Path | None, as_json: bool
-) -> None:
+def verify(artifact: Path, source: Path, as_json: bool, **keywords: Any) -> None:
     """Check an artifact against its source, on this machine's NPU or the emulator.
 
     Example: inlay verify out/model.onnx --source model.onnx --inputs sample.npz
@@ -27,7 +28,7 @@ def verify(
     from onnx_inlay.report.text import verification
 
     with progress() as report:
-        found = inlay.verify(artifact, source, inputs=inputs, reference=reference, progress=report)
+        found = inlay.verify(artifact, source, progress=report, **keywords)
     if as_json:
         show_json(found.to_dict())
     else:

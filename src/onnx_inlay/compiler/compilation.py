@@ -7,13 +7,14 @@ from pathlib import Path
 
 from onnx_inlay.artifact import plan as record
 from onnx_inlay.artifact.plan import Plan
-from onnx_inlay.compiler import variant
+from onnx_inlay.compiler import quantised_variant, variant
 from onnx_inlay.compiler.emit.assembly import Part, assemble, store_plan
 from onnx_inlay.compiler.emit.saved_graph import save_graph
 from onnx_inlay.compiler.emit.sharing import share_weights
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.request import Checks, Job, Packaging, Policy
 from onnx_inlay.compiler.search.evaluation import Evaluator
+from onnx_inlay.compiler.search.opening import inheriting, opening_recipe
 from onnx_inlay.compiler.search.repairs import Repairs
 from onnx_inlay.compiler.variant import Variant
 
@@ -33,7 +34,13 @@ def settle(
         if jobs[1:]:
             progress(f"variant {len(done) + 1} of {len(jobs)}", 0, 1)
         evaluator = Evaluator(job, policy, checks, devices, progress)
-        done.append(variant.settle(evaluator, repairs, done[-1] if done else None, builds))
+        if policy.quantize:
+            done.append(quantised_variant.settle(evaluator, builds))
+            continue
+        recipe = opening_recipe(evaluator, builds=builds)
+        if done:
+            recipe = inheriting(recipe, evaluator.preparer.prepare(recipe), done[-1].evaluation)
+        done.append(variant.settle(evaluator, repairs, recipe, builds))
     return done
 
 

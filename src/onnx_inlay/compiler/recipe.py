@@ -68,6 +68,19 @@ class Rewrite:
 
 
 Decision = Move | Demotion | Rewrite
+FLOAT = "fp16"
+
+
+@dataclass(frozen=True, slots=True)
+class Precisions:
+    """Each is "w8a8", "w8a16", "w4a16" or `FLOAT`."""
+
+    usual: str
+    other: str = FLOAT
+    in_other: frozenset[str] = frozenset()
+
+    def of(self, node: str) -> str:
+        return self.other if node in self.in_other else self.usual
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +91,9 @@ class Recipe:
     baked: Names = ()
     """Constant values that are computed ahead, as the target cannot."""
     decisions: tuple[Decision, ...] = ()
+    precisions: Precisions | None = None
+    fitting: tuple[Rewrite, ...] = ()
+    """Those that were made before quantising. The decisions are then about the QDQ graph."""
 
     @property
     def rewrites(self) -> tuple[Rewrite, ...]:
@@ -99,4 +115,5 @@ class Recipe:
 
     def to_json(self) -> str:
         decisions = [{type(each).__name__: asdict(each)} for each in self.decisions]
-        return json.dumps(asdict(self) | {"sizes": self.sizes._asdict(), "decisions": decisions})
+        plain = asdict(self) | {"sizes": self.sizes._asdict(), "decisions": decisions}
+        return json.dumps(plain, default=sorted)

@@ -1,8 +1,9 @@
 """What the caller asked for, read and checked before any work starts."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,10 @@ import numpy as np
 from onnx_inlay.artifact.manifest import MANIFEST_KEY
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.artifact.publishing import files_of
+from onnx_inlay.compiler.user_metric import Metric
 from onnx_inlay.errors import CompileError, InputError, ModelError, VerificationError
 from onnx_inlay.feeds.constants import freeze_inputs, read_constants
-from onnx_inlay.feeds.given import Inputs, given_feeds, paths_in
+from onnx_inlay.feeds.given import Given, Inputs, given_feeds, paths_in
 from onnx_inlay.feeds.interface import DYNAMIC, Input, Sizes, fits, inputs_of, show_shape
 from onnx_inlay.feeds.variants import Dims, choices, resized
 from onnx_inlay.formats import schema
@@ -25,6 +27,8 @@ from onnx_inlay.storage.stamps import Stamp, stamp
 
 _MOST_BORROWED = 4
 """Feeds. Each is held again at every size."""
+_MOST_CHECKED = 2
+"""Of the feeds to calibrate on, those with which each part of the artifact is checked."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +49,8 @@ class Job:
     """What was done to the feeds."""
     borrowed: Sequence[tuple[str, Feed]] = ()
     """For a variant that no feed fits: those of other sizes, repeated or cropped, with labels."""
+    samples: Sequence[Given] = ()
+    """To calibrate on. `feeds` then holds only the first few."""
 
     def refuse_changed_files(self) -> None:
         if any(stamp(path) != before for path, before in self.stamps.items()):
@@ -63,8 +69,11 @@ class Policy:
     keep_idle: bool
     rewrite: bool
     speed: str = "off"
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
+        if self.quantize not in (None, "auto", "w8a8", "w8a16", "w4a16"):
+            raise InputError(f"--quantize is {self.quantize!r}. Give auto, w8a8, w8a16 or w4a16.")
         if self.max_partitions is not None and self.max_partitions < 0:
             raise InputError(f"max_partitions is {self.max_partitions}. Give zero or more.")
         if self.speed not in ("tune", "estimate", "off"):
@@ -93,8 +102,14 @@ class Checks:
     """The float model that the source was quantised from."""
     min_share: float | None = None
     require_verified: bool = False
+    metric: Metric | None = None
+    min_metric: float | None = None
 
     def __post_init__(self) -> None:
+        if self.min_metric is not None and not (self.metric and math.isfinite(self.min_metric)):
+            raise InputError("--min-metric needs a number, and --metric FILE.py:FUNCTION.")
+        if self.metric and not self.verify:
+            raise InputError("--metric is part of verification, so it cannot go with --no-verify.")
         if self.min_share is not None and not 0 <= self.min_share <= 1:
             raise InputError(f"--min-share is {self.min_share:g}. Give a share from 0 to 1.")
         if self.require_verified and not self.verify:
@@ -108,10 +123,30 @@ class Checks:
                 "--min-snr needs a number of decibels, and cannot go with --no-verify."
             )
 
+    @property
+    def demands(self) -> str:
+        """Those for accuracy, as flags."""
+        flags = {"--min-snr": self.min_snr, "--min-metric": self.min_metric}
+        return " and ".join(
+            f"{flag} {least:g}" for flag, least in flags.items() if least is not None
+        )
+
+    def require_reached(self, snr_db: float | None, metric: float | None, how: str) -> None:
+        for flag, least, reached, form in (
+            ("--min-snr", self.min_snr, snr_db, "{:.1f} dB"),
+            ("--min-metric", self.min_metric, metric, "{:.6g}"),
+        ):
+            if least is not None and reached is not None and reached < least:
+                raise VerificationError(
+                    f"{flag} {least:g} is out of reach {how}. "
+                    f"The best was {form.format(reached)}. Ask for that or less."
+                )
+
     def require(self, found: Verification) -> None:
         """A demand that cannot be checked fails."""
         demands = {
             "--min-snr": self.min_snr is not None,
+            "--min-metric": self.min_metric is not None and found.metric is None,
             "--require-verified": self.require_verified,
             "--strict": self.strict and self.verify,
         }
@@ -142,6 +177,8 @@ def read_jobs(
     shapes: Mapping[str, Sequence[int | str]] | None,
     inputs: Inputs | None,
     const: Mapping[str, Any] | None = None,
+    *,
+    calibrates: bool = False,
 ) -> list[Job]:
     """One for each variant."""
     source = Source.from_file(path)
@@ -158,19 +195,36 @@ def read_jobs(
     constants = read_constants(const or {}, declared)
     freeze_inputs(model, constants)
     skeleton = skeleton._replace(model=model.SerializeToString())
-    given = given_feeds(inputs, declared, constants)
+    given = given_feeds(inputs, declared, constants, hollow=calibrates)
+    if calibrates and not given:
+        raise InputError(
+            "--quantize needs real inputs to calibrate on. Pass --inputs with a folder of "
+            "several dozen .npz files."
+        )
     files = [*paths_in(inputs), *files_of(source)]
     all_feeds = [one.feed for one in given]
     jobs = []
     for sizes, own in choices(inputs_of(model.graph), dims or {}, shapes or {}, all_feeds):
-        feeds, labels = [given[n].feed for n in own], [given[n].label for n in own]
-        notes = [*dict.fromkeys(note for n in own for note in given[n].notes)]
+        fitting = [given[n] for n in own]
+        others = [] if own else [_resized(one, sizes) for one in given]
+        checked = fitting[: _MOST_CHECKED if calibrates else None]
+        feeds, labels = [one.read() for one in checked], [one.label for one in checked]
+        notes = [*dict.fromkeys(note for one in fitting for note in one.notes)]
         notes += _overruled(dims or {}, shapes or {}, declared)
         read = files, constants, stamps, notes
-        others = [] if own else given[:_MOST_BORROWED]
-        borrowed = [(f"{one.label}, resized", resized(one.feed, sizes)) for one in others]
-        jobs.append(Job(source, skeleton, model, sizes, feeds, labels, *read, borrowed))
+        borrowed = [(one.label, one.read()) for one in others[:_MOST_BORROWED]]
+        samples = (fitting or others) if calibrates else ()
+        jobs.append(Job(source, skeleton, model, sizes, feeds, labels, *read, borrowed, samples))
     return jobs
+
+
+def _resized(given: Given, sizes: Sizes) -> Given:
+    read = partial(_read_resized, given.read, sizes)
+    return given._replace(label=f"{given.label}, resized", read=read)
+
+
+def _read_resized(read: Callable[[], Feed], sizes: Sizes) -> Feed:
+    return resized(read(), sizes)
 
 
 def _overruled(dims: Dims, shaped: Collection[str], declared: Sequence[Input]) -> list[str]:

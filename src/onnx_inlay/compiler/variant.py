@@ -12,17 +12,16 @@ from onnx_inlay.compiler.check.quantisation_loss import with_quantisation_loss
 from onnx_inlay.compiler.emit.node_rows import RuleAdvice
 from onnx_inlay.compiler.emit.plan_builder import Outcome, build_plan
 from onnx_inlay.compiler.partition import reasons
-from onnx_inlay.compiler.recipe import Kind
+from onnx_inlay.compiler.recipe import Kind, Recipe
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
 from onnx_inlay.compiler.search.finders import finders_for
 from onnx_inlay.compiler.search.issue import Issue
 from onnx_inlay.compiler.search.loop import Search
-from onnx_inlay.compiler.search.opening import inheriting, opening_recipe
 from onnx_inlay.compiler.search.repairs import Repairs
 from onnx_inlay.compiler.search.standing import hazards, standing, warning
 from onnx_inlay.compiler.speed.summary import slowest_parts, with_speed
-from onnx_inlay.errors import CompileError, VerificationError
+from onnx_inlay.errors import CompileError
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.targets.abilities import Advises, Estimates
@@ -37,13 +36,8 @@ class Variant(NamedTuple):
         return bool(self.plan.verification and self.plan.verification.status != "not verified")
 
 
-def settle(
-    evaluator: Evaluator, repairs: Repairs, earlier: Variant | None, builds: bool
-) -> Variant:
+def settle(evaluator: Evaluator, repairs: Repairs, recipe: Recipe, builds: bool) -> Variant:
     """Unless it `builds`, the variant is only planned."""
-    recipe = opening_recipe(evaluator, builds=builds)
-    if earlier:
-        recipe = inheriting(recipe, evaluator.preparer.prepare(recipe), earlier.evaluation)
     if builds and evaluator.unverifiable:
         evaluator.checks.require(Verification("not verified", evaluator.unverifiable))
     search = Search(evaluator, finders_for(evaluator, builds=builds), repairs)
@@ -96,14 +90,11 @@ def _outcome(best: Evaluation, listed: list[Hazard]) -> Outcome:
     outputs, end, checks = best.outputs, best.end_to_end, evaluator.checks
     assert not isinstance(outputs, ChildError)
     reached = lowest(best.verdicts)
-    if checks.min_snr is not None and reached is not None and reached < checks.min_snr:
-        raise VerificationError(
-            f"--min-snr {checks.min_snr:g} is out of reach with most of the model on the NPU. "
-            f"The best was {reached:.1f} dB. Ask for that or less."
-        )
+    checks.require_reached(reached, best.metric, "with most of the model on the NPU")
     doubts = best.probed.doubts(best.prepared)
     found = conclude(end, outputs, best.verdicts, host, checks.min_snr, doubts)
-    checks.require(found := replace(found, edges=best.probed.conditions, hazards=listed))
+    found = replace(found, edges=best.probed.conditions, hazards=listed, metric=best.metric)
+    checks.require(found)
     if checks.original:
         compared = evaluator.job, checks.original, end.source_run, outputs
         found = with_quantisation_loss(found, *compared, best.devices.cpu)

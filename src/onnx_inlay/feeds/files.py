@@ -1,5 +1,6 @@
 """Feeds in files: NumPy's `.npz` and `.npy`, and ONNX's test data. Nothing is ever unpickled."""
 
+import contextlib
 import re
 import zipfile
 import zlib
@@ -14,18 +15,36 @@ from onnx_inlay.errors import InputError
 Arrays = dict[str | int, Any]
 """By name, or by position where they have none."""
 
+_NUMBERED = re.compile(r"input_(\d+)\.pb")
 _UNREADABLE = (ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
 
 
-def read_feeds(path: Path, names: list[str]) -> Iterator[tuple[str, Arrays]]:
-    """Each feed in a file or a folder, with a label. `names` are the model's inputs."""
+def feed_paths(path: Path, names: list[str]) -> Iterator[Path]:
+    """Each file or folder here that holds one feed. `names` are the model's inputs."""
+    with _reading(path):
+        if not path.is_dir() or any(_holds_an_input(file, names) for file in path.iterdir()):
+            yield path
+            return
+        feeds = [
+            each
+            for each in sorted(path.glob("[!.]*"))
+            if each.suffix.lower() in (".npz", ".npy") or each.name.startswith("test_data_set_")
+        ]
+    if not feeds:
+        raise InputError(f"{path} holds no .npz, .npy or test_data_set_*. Give a folder of feeds.")
+    for each in feeds:
+        yield from feed_paths(each, names)
+
+
+def read_feed(path: Path, names: list[str]) -> Arrays:
+    with _reading(path):
+        return _read_folder(path, names) if path.is_dir() else _read_file(path, names)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        if not path.is_dir():
-            yield path.name, _read_file(path, names)
-        elif feed := _read_folder(path, names):
-            yield path.resolve().name, feed
-        else:
-            yield from _read_many(path, names)
+        yield
     except OSError as error:
         raise InputError(
             f"{error.filename or path} cannot be read: {error.strerror or error}."
@@ -67,29 +86,20 @@ def _read_file(path: Path, names: list[str]) -> Arrays:
     return {0: arrays.popitem()[1]} if arrays else {}
 
 
+def _holds_an_input(file: Path, names: list[str]) -> bool:
+    is_named = file.suffix == ".npy" and file.stem in names and len(names) > 1
+    return is_named or bool(_NUMBERED.fullmatch(file.name))
+
+
 def _read_folder(folder: Path, names: list[str]) -> Arrays:
-    """One feed, with a file for each input. Empty if it is another kind of folder."""
+    """One feed, with a file for each input."""
     arrays: Arrays = {}
-    for file in sorted(folder.iterdir()):
-        if numbered := re.fullmatch(r"input_(\d+)\.pb", file.name):
+    for file in (file for file in sorted(folder.iterdir()) if _holds_an_input(file, names)):
+        if numbered := _NUMBERED.fullmatch(file.name):
             arrays |= _read_tensor(file, int(numbered[1]), names)
-        elif file.suffix == ".npy" and file.stem in names and names[1:]:
+        else:
             arrays |= _read_file(file, names)
     return arrays
-
-
-def _read_many(folder: Path, names: list[str]) -> Iterator[tuple[str, Arrays]]:
-    feeds = [
-        path
-        for path in sorted(folder.glob("[!.]*"))
-        if path.suffix.lower() in (".npz", ".npy") or path.name.startswith("test_data_set_")
-    ]
-    if not feeds:
-        raise InputError(
-            f"{folder} holds no .npz, .npy or test_data_set_*. Give a folder of feeds."
-        )
-    for path in feeds:
-        yield from read_feeds(path, names)
 
 
 def _read_tensor(path: Path, position: int, names: list[str]) -> Arrays:

@@ -1,14 +1,15 @@
 """Turn the feeds that a caller gave into ones that the model takes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnx_inlay.feeds.constants import without_constants
-from onnx_inlay.feeds.files import Arrays, read_feeds
+from onnx_inlay.feeds.files import Arrays, feed_paths, read_feed
 from onnx_inlay.feeds.interface import Input, check_feed
 from onnx_inlay.formats.elements import ELEMENTS
 from onnx_inlay.formats.source import StrPath
@@ -21,29 +22,57 @@ class Given(NamedTuple):
     label: str
     feed: Feed
     notes: list[str]
+    read: Callable[[], Feed]
+    """It can be sent to a child."""
 
 
-def given_feeds(inputs: Inputs | None, declared: Sequence[Input], constants: Feed) -> list[Given]:
-    """`declared` are the source's inputs, those that became constants included."""
+def given_feeds(
+    inputs: Inputs | None, declared: Sequence[Input], constants: Feed, *, hollow: bool = False
+) -> list[Given]:
+    """`declared` are the source's inputs, those that became constants included.
+
+    A `hollow` feed from a file keeps only its shapes, and is read again when it is needed.
+    """
+    free = [value.name for value in declared if value.required and value.name not in constants]
+    given = []
+    for item in _listed(inputs):
+        for source in [item] if isinstance(item, Mapping) else feed_paths(Path(item), free):
+            one = _read(source, declared, constants)
+            if hollow and isinstance(source, Path):
+                read = partial(_read_again, source, declared, constants)
+                one = one._replace(feed={n: _hollow(v) for n, v in one.feed.items()}, read=read)
+            given.append(one)
+    return given
+
+
+def _read(source: Path | Mapping[str, Any], declared: Sequence[Input], constants: Feed) -> Given:
     required = [value.name for value in declared if value.required]
     free = [name for name in required if name not in constants]
     expected = [value for value in declared if value.name not in constants]
-    found: list[tuple[str, Arrays]] = []
-    for item in _listed(inputs):
-        if isinstance(item, Mapping):
-            found.append(("the given feed", dict(item.items())))
-        else:
-            found += read_feeds(Path(item), free)
-    given = []
-    for label, arrays in found:
-        by_position = dict(enumerate(required if len(arrays) > len(free) else free))
-        named = {
-            by_position.get(key, f"#{key}") if isinstance(key, int) else key: value
-            for key, value in arrays.items()
-        }
-        feed, notes = _cast(without_constants(named, constants, label), expected)
-        given.append(Given(label, check_feed(feed, expected, label), notes))
-    return given
+    arrays: Arrays
+    if isinstance(source, Path):
+        label, arrays = (
+            source.resolve().name if source.is_dir() else source.name,
+            read_feed(source, free),
+        )
+    else:
+        label, arrays = "the given feed", dict(source.items())
+    by_position = dict(enumerate(required if len(arrays) > len(free) else free))
+    named = {
+        by_position.get(key, f"#{key}") if isinstance(key, int) else key: value
+        for key, value in arrays.items()
+    }
+    feed, notes = _cast(without_constants(named, constants, label), expected)
+    feed = check_feed(feed, expected, label)
+    return Given(label, feed, notes, partial(dict, feed))
+
+
+def _read_again(path: Path, declared: Sequence[Input], constants: Feed) -> Feed:
+    return _read(path, declared, constants).feed
+
+
+def _hollow(array: Any) -> Any:
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
 def paths_in(inputs: Inputs | None) -> list[Path]:

@@ -33,7 +33,7 @@ def run(model: Path, inputs: Path | None) -> Run:
     candidates: Iterator[tuple[str, Feed]] = candidate_feeds(proto, {})
     notes: list[str] = []
     if inputs:
-        (label, feed, notes), *others = given_feeds(inputs, _of_any_size(source, proto), {})
+        (label, feed, notes, _), *others = given_feeds(inputs, _of_any_size(source, proto), {})
         if others:
             raise InputError(f"{inputs} holds {1 + len(others)} feeds. Give one of them.")
         candidates = iter([(label, feed)])

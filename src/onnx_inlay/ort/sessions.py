@@ -61,13 +61,17 @@ def run_on_cpu(
     skeleton: Skeleton, feeds: Iterable[Feed], optimise: bool = False, prepack: bool = False
 ) -> list[Feed]:
     """With no feeds, this only checks that the CPU has every kernel."""
+    return run_feeds(open_on_cpu(skeleton, optimise, prepack), feeds)
+
+
+def open_on_cpu(skeleton: Skeleton, optimise: bool = False, prepack: bool = False) -> Any:
     options = literal_options(skeleton.folder, prepack=prepack)
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # In its default order, ONNX Runtime may round or dequantise every weight before it uses one.
     options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     if optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
-    return run_feeds(open_stock(skeleton.model, options), feeds)
+    return open_stock(skeleton.model, options)
 
 
 def signature(session: Any) -> dict[str, list[tuple[Any, ...]]]:

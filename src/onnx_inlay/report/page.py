@@ -5,7 +5,7 @@ from collections import Counter
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from onnx_inlay.artifact.plan import Node, Plan
-from onnx_inlay.report import phrases
+from onnx_inlay.report import phrases, precisions
 
 
 def page(plan: Plan) -> str:
@@ -20,6 +20,7 @@ def page(plan: Plan) -> str:
     return templates.get_template("page.html").render(
         plan=plan,
         phrases=phrases,
+        precisions=precisions,
         data={"nodes": [*map(_row, plan.nodes)], "groups": _groups(plan)},
         op_types=sorted(Counter(node.op_type for node in plan.nodes).items()),
         most_macs=max(macs) or 1,
@@ -47,6 +48,7 @@ def _groups(plan: Plan) -> dict[str, list[int]]:
         "repair": [repair.changed for repair in plan.repairs],
         "rewrite": [rewrite.nodes for rewrite in plan.rewrites],
         "slow": [part.nodes for part in plan.speed.slowest] if plan.speed else [],
+        "wide": [wide.nodes for wide in plan.precision.kept_wide] if plan.precision else [],
         "fusion": list(fused.values()),
     }
     position = {node.name: index for index, node in enumerate(plan.nodes)}

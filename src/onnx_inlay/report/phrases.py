@@ -10,10 +10,10 @@ from onnx_inlay.artifact.plan import (
     Plan,
     Repair,
     Rewrite,
-    SlowPart,
     Variant,
     Verification,
 )
+from onnx_inlay.artifact.tradeoffs import SlowPart
 
 _EXACT = 200.0
 _SLIGHT_SHARE = 0.001
@@ -56,6 +56,8 @@ def verdict(plan: Plan) -> str:
         plural(len(plan.partitions) - len(on_npu), "partition"),
     )
     on_cpu = f" The CPU runs {rest[0]} in {rest[1]}." if len(on_npu) < len(plan.partitions) else ""
+    if on_cpu and nodes == len(plan.nodes):
+        on_cpu = " The CPU only converts what crosses."
     return (
         f"The NPU takes {share(*macs)} of the estimated compute "
         f"({nodes:,} of {plural(len(plan.nodes), 'node')}) in {plural(len(on_npu), 'partition')}. "
@@ -114,7 +116,8 @@ def speed(plan: Plan) -> list[str]:
     left_out = "the CPU's nodes and the crossings" if has_cpu else "copying inputs and outputs"
     sentences = [f"{opening} Nothing was measured, and this leaves out {left_out}."]
     if found.untuned_us > found.estimate_us:
-        sentences.append(f"Before the rewrites for speed it was {found.untuned_us:,} us.")
+        before = "quantising and tuning" if plan.precision else "the rewrites for speed"
+        sentences.append(f"Before {before} it was {found.untuned_us:,} us.")
     if found.uncosted_ops:
         where = f", at {some(found.uncosted, 2)}" if found.uncosted else ""
         ops = plural(found.uncosted_ops, "op")
@@ -161,6 +164,7 @@ def status(found: Verification, on_npu: bool = True) -> str:
     score = "" if found.snr_db is None else f": {decibels(found.snr_db)} against the source"
     if found.outputs and all(check.metric != "snr" for check in found.outputs):
         score = f": {output_score(min(found.outputs, key=lambda check: check.score or 0))}"
+    score += "" if found.metric is None else f", and the metric is {found.metric:.6g} at worst"
     caveat = f" Note that {found.reason}." if found.reason else ""
     if decoding := found.decoding:
         agreement = f"{decoding.agreeing} of {plural(decoding.tokens, 'position')}"

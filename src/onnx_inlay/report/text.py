@@ -6,8 +6,9 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from onnx_inlay.artifact.plan import Node, Plan, Verification
+from onnx_inlay.artifact.tradeoffs import Precision
 from onnx_inlay.errors import InputError
-from onnx_inlay.report import phrases
+from onnx_inlay.report import phrases, precisions
 from onnx_inlay.report.profile import NodeTime
 from onnx_inlay.report.terminal import printable
 
@@ -51,9 +52,10 @@ def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
     sheet, target = _Sheet(None if whole else 2 if short else 3), plan.target
     if not short:
         sheet.add(f"{plan.model} on {target.soc} (SDK {target.sdk_version})", 0, 1)
-    opening = phrases.verdict(plan), phrases.verification(plan), *phrases.speed(plan)
-    for sentence in (*opening, *phrases.notes(plan)):
+    opening = phrases.verdict(plan), *precisions.sentences(plan), phrases.verification(plan)
+    for sentence in (*opening, *phrases.speed(plan), *phrases.notes(plan)):
         sheet.add(sentence)
+    _add_precisions(sheet, plan.precision)
     timed = [part for part in plan.partitions if part.estimate_us is not None]
     timed.sort(key=lambda part: -(part.estimate_us or 0))
     for part in sheet.section("Estimated time by partition", timed if timed[1:] else []):
@@ -93,6 +95,8 @@ def verification(found: Verification) -> str:
     for check in found.outputs:
         outcome = {True: "ok", False: "FAILED", None: "-"}[check.passed]
         sheet.add(f"{outcome:<8}{check.name}: {phrases.output_check(check)}", 2)
+    for hazard in found.hazards:
+        sheet.add(f"Hazard in {sheet.names(hazard.nodes)}: {hazard.condition}. {hazard.next_step}")
     if times := found.latency_seconds:
         npu, cpu = (1000 * times[device] for device in ("npu", "cpu"))
         sheet.add(f"Latency: {npu:.2f} ms, and {cpu:.2f} ms for the source on the CPU.")
@@ -109,6 +113,19 @@ def profile(times: Sequence[NodeTime], *, whole: bool = False) -> str:
     if sheet.is_cut:
         sheet.lines += ["", _HOW_TO_SEE_ALL]
     return str(sheet).lstrip("\n")
+
+
+def _add_precisions(sheet: _Sheet, found: Precision | None) -> None:
+    if found is None:
+        return
+    title = "Precisions, simulated on the CPU: accuracy, estimated time and weights"
+    width = max(len(trial.name) for trial in found.trials)
+    for trial in sheet.section(title, found.trials, len(found.trials)):
+        mark = ">" if trial.name == found.chosen else " "
+        sheet.add(f"{mark} {trial.name:<{width}}  {precisions.row(trial)}")
+    for wide in sheet.section("Kept wide", found.kept_wide):
+        count = phrases.plural(len(wide.nodes), "node")
+        sheet.add(f"{count} ({sheet.names(wide.nodes)}) {precisions.kept_wide(wide)}", 2, 2)
 
 
 def _add_quantisation(sheet: _Sheet, found: Verification | None) -> None:

@@ -105,6 +105,9 @@ class Estimates(Protocol):
 
     reference_chip: str
 
+    def on_the_reference_chip(self) -> Target:
+        """Which has floats, whether or not `soc` does."""
+
     def estimate(self, piece: Skeleton) -> Estimate: ...
 
     def device_time(self, work: Workload) -> DeviceTime | None:

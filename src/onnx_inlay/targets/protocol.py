@@ -62,6 +62,8 @@ class Arithmetic:
     kernel_errors: Mapping[str, KernelError] = field(default_factory=dict)
     """By op type."""
     bad_regions: Sequence[BadRegion] = ()
+    fixed_ranges: Mapping[tuple[str, int], tuple[float, float]] = field(default_factory=dict)
+    """Of the quantised results that it allows one encoding, by op type and bits."""
 
     @property
     def largest(self) -> float:

@@ -1,14 +1,17 @@
 """Say what the verdicts on a model's outputs amount to."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from onnx_inlay.artifact.plan import OutputCheck, Verification
 from onnx_inlay.compiler.check.end_to_end import EndToEnd, shortfall
+from onnx_inlay.compiler.check.fidelity import Fidelity
 from onnx_inlay.compiler.check.judge import CLEAN, USABLE, Verdict
-from onnx_inlay.compiler.check.metrics import BROKEN
+from onnx_inlay.compiler.check.metrics import BROKEN, Score
 from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.request import Checks
 from onnx_inlay.ort.sessions import Feed
 
 _LEAST_FOR_QUANTISED = 10.0
@@ -65,6 +68,35 @@ def conclude(
         None if worst is None else round(worst, 1),
         checks,
     )
+
+
+def against_the_float_model(
+    found: Verification, fidelity: Fidelity, inputs: str, checks: Checks
+) -> Verification:
+    """`found` has compared the artifact with its QDQ graph, which shows faults but not the loss."""
+    least = USABLE.overall if checks.min_snr is None else checks.min_snr
+    outputs = [_loss(name, score, least) for name, score in fidelity.scores.items()]
+    found = replace(found, inputs=inputs, outputs=outputs, metric=fidelity.metric)
+    found = replace(found, snr_db=round(fidelity.snr_db, 1))
+    if found.status != "verified":
+        return found
+    if checks.demands or all(check.passed for check in outputs):
+        return replace(found, reason=None)
+    reason = (
+        f"quantising leaves {fidelity.snr_db:.1f} dB of the float model's answer, which may be too "
+        "little. Judge it by its task with --metric and --min-metric, or try --quantize auto"
+    )
+    return replace(found, status="inconclusive", reason=reason)
+
+
+def _loss(name: str, score: Score, least: float) -> OutputCheck:
+    if score.metric != "snr":
+        mark = USABLE.share(score)
+        return OutputCheck(
+            name, score.metric, round(score.agreement, 4), score.agreement >= mark, mark
+        )
+    overall, part = round(score.overall, 1), round(score.slice, 1)
+    return OutputCheck(name, "snr", overall, overall >= least, least, part)
 
 
 def _caveats(end: EndToEnd, actual: Sequence[Feed], verdicts: Mapping[str, Verdict]) -> list[str]:

@@ -32,13 +32,7 @@ def with_quantisation_loss(
     found: Verification, job: Job, original: Job, run: SourceRun, actual: Sequence[Feed], cpu: Cpu
 ) -> Verification:
     """`original` is the float model, and `actual` the artifact's outputs."""
-    try:
-        wanted = cpu.run(original.skeleton, run.feeds)
-    except ChildError as error:
-        raise InputError(
-            f"the reference {original.source.name} fails with {run.label}: "
-            f"{plain_message(error)}. Give the model that {job.source.name} was quantised from."
-        ) from None
+    wanted = original_outputs(original, run, cpu)
     names = [name for name, value in wanted[0].items() if _alike(value, actual[0].get(name))]
     if not names:
         raise InputError(
@@ -50,6 +44,16 @@ def with_quantisation_loss(
     loss = QuantisationLoss(Path(original.source.name).name, outputs, growth)
     reasons = [found.reason, *map(_warning, outputs)]
     return replace(found, reason="; ".join(filter(None, reasons)) or None, quantisation=loss)
+
+
+def original_outputs(original: Job, run: SourceRun, cpu: Cpu) -> list[Feed]:
+    try:
+        return cpu.run(original.skeleton, run.feeds)
+    except ChildError as error:
+        raise InputError(
+            f"the reference {original.source.name} fails with {run.label}: "
+            f"{plain_message(error)}. Give the model that the source was quantised from."
+        ) from None
 
 
 def _loss(

@@ -52,14 +52,14 @@ def build_plan(
         repairs,
         outcome and outcome.verification,
         [*job.notes, *cut.prepared.notes, *warnings],
-        _rewrites(cut.prepared),
+        rewrite_rows(cut.prepared),
         {name: array.tolist() for name, array in job.constants.items()},
         left_on_cpu=causes.others(),
         in_float=cut.prepared.user_nodes(in_float),
     )
 
 
-def _rewrites(prepared: Prepared) -> list[record.Rewrite]:
+def rewrite_rows(prepared: Prepared) -> list[record.Rewrite]:
     """One row for each rule and cause, however many places it has."""
     rows: dict[tuple[str, str, bool], dict[str, None]] = {}
     for rewrite in prepared.edits:

@@ -11,6 +11,7 @@ from onnx_inlay.errors import InputError
 from onnx_inlay.formats.source import StrPath
 from onnx_inlay.ort.versions import require_compiling
 from onnx_inlay.storage.store import Store
+from onnx_inlay.targets.abilities import Estimates
 from onnx_inlay.targets.protocol import Target
 
 Progress = Callable[[str, int, int], None]
@@ -26,6 +27,16 @@ class Devices(NamedTuple):
     store: Store
     cpu: Cpu
     npu: Npu
+
+    @contextlib.contextmanager
+    def with_floats(self) -> Iterator["Devices"]:
+        """These, or for a chip without floats one that has them, to ask about a float graph."""
+        target = self.npu.target
+        if self.npu.computes_floats() or not isinstance(target, Estimates):
+            yield self
+            return
+        with contextlib.closing(self.npu.for_target(target.on_the_reference_chip())) as npu:
+            yield self._replace(npu=npu)
 
 
 @contextlib.contextmanager

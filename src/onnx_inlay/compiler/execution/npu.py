@@ -35,6 +35,7 @@ class Npu:
         self, target: Target, store: Store, timeout: float, patience: float, jobs: int
     ) -> None:
         self.target, self._store, self._patience = target, store, patience
+        self._limits = timeout, patience, jobs
         self._software = [target.name, target.soc, target.sdk_version, target.cache_key]
         self._software += [type(target).__qualname__, ort.__version__]
         self._workers = Workers(timeout)
@@ -45,6 +46,9 @@ class Npu:
         self._failures: dict[tuple[str, str], ChildError] = {}
         self._expects_failures = False
         self._host: Future[Host] = self._threads.submit(self._check)
+
+    def for_target(self, target: Target) -> "Npu":
+        return Npu(target, self._store, *self._limits)
 
     def close(self) -> None:
         self._workers.close()  # first, because the threads are waiting for them

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
@@ -134,6 +134,18 @@ class Preparer:
                 "The share leaves out the work inside control flow, which could not be counted."
             ]
         return notes
+
+
+class Settled(NamedTuple):
+    """In a preparer's place, for a graph that was made in memory."""
+
+    prepared: Prepared
+
+    def prepare(self, _recipe: Recipe) -> Prepared:
+        return self.prepared
+
+    def workable(self, recipe: Recipe) -> Recipe:
+        return recipe
 
 
 def _plainer(job: Job, recipe: Recipe, error: ChildError) -> Recipe:

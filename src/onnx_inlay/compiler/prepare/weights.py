@@ -18,7 +18,7 @@ _PAGE = 4096
 
 
 def content_digest(tensor: TensorProto, folder: Path) -> str:
-    return digest(_view(tensor, folder))
+    return digest(stored_bytes(tensor, folder))
 
 
 def compact(
@@ -39,7 +39,7 @@ def compact(
             if content not in earlier and content not in places:
                 file.write(bytes(-file.tell() % _PAGE))
                 places[content] = _COMPACT, file.tell()
-                file.write(_view(tensor, folder))
+                file.write(stored_bytes(tensor, folder))
             location, offset = places.get(content) or earlier[content]
             marked = location if content in places else ELSEWHERE + location
             for entry in tensor.external_data:
@@ -66,7 +66,7 @@ def _place(tensor: TensorProto) -> Place:
     return entries["location"], int(entries["offset"])
 
 
-def _view(tensor: TensorProto, folder: Path) -> memoryview:
+def stored_bytes(tensor: TensorProto, folder: Path) -> memoryview:
     location, start = _place(tensor)
     length = next(int(entry.value) for entry in tensor.external_data if entry.key == "length")
     return map_file(folder / location)[start : start + length]

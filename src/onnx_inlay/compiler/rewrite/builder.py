@@ -55,7 +55,8 @@ class Builder:
 
     def __init__(self, graph: Graph, prefix: str, context: Context) -> None:
         self.graph, self._prefix, self.context = graph, prefix, context
-        self.opsets = {o.domain.replace("ai.onnx", ""): o.version for o in graph.model.opset_import}
+        imports = {o.domain.replace("ai.onnx", ""): o.version for o in graph.model.opset_import}
+        self.opsets = {"com.microsoft": 1} | imports  # ONNX Runtime knows its own ops unasked
         self.nodes: list[NodeProto] = []
         self.tensors: dict[str, Tensor] = {}
         self._views: dict[str, TensorProto] = {}

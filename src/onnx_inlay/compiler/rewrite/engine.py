@@ -41,7 +41,8 @@ _Tries = Sequence[tuple[str, Sequence[Sequence[int]]]]
 class Rewriter:
     """It remembers what rules made and what the CPU said of that. It decides nothing."""
 
-    def __init__(self, baseline: Baseline, devices: Devices) -> None:
+    def __init__(self, baseline: Baseline, devices: Devices, rules: Sequence[Rule]) -> None:
+        self.rules = rules
         self._baseline, self._cpu, self._target = baseline, devices.cpu, devices.npu.target
         self.changes: dict[Rewrite, Change] = {}
         self.objections: dict[tuple[str, str], str] = {}
@@ -76,9 +77,11 @@ class Rewriter:
             self.changes[rewrites[-1]] = Change(graph, edit, on_npu)
         return rewrites
 
-    def for_speed(self, prepared: Prepared, on_npu: Collection[int]) -> list[tuple[str, Change]]:
-        """Every form of the rules for speed, with its anchor. None is checked yet."""
-        graph, rules = prepared.graph, (rule for rule in library.RULES if rule.for_speed)
+    def matches(
+        self, rules: Iterable[Rule], prepared: Prepared, on_npu: Collection[int]
+    ) -> list[tuple[str, Change]]:
+        """Every form of these rules, with its anchor. None is checked yet."""
+        graph = prepared.graph
         tries = [
             (rule.name, [[n] for n in sorted(on_npu) if self._may_try(prepared, rule, n)])
             for rule in rules

@@ -9,6 +9,7 @@ from onnx_inlay.compiler.rewrite.rules import (
     einsum,
     elementwise,
     fourier,
+    fused,
     gelu,
     heads,
     indexing,
@@ -99,7 +100,13 @@ RULES = (
     types.other_type,
     definition.definition,
 )
+FUSING = (normalisation.normalisation, fused.one_layer_norm, fused.one_gelu)
+BEFORE_QUANTISING = (
+    *FUSING,
+    *(rule for rule in RULES if rule not in FUSING and (rule.exact or not rule.for_speed)),
+)
+"""Quantised, an activation is one table, so it gains nothing from a fit that is fast in float."""
 
 
 def named(name: str) -> Rule:
-    return next(rule for rule in RULES if rule.name == name)
+    return next(rule for rule in (*RULES, *FUSING) if rule.name == name)

@@ -5,16 +5,19 @@ Each is worked out when it is first asked for, so a refusal needs no build. Noth
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from onnx_inlay.compiler.check.baseline import Baseline
+from onnx_inlay.compiler.check.conclusion import lowest
 from onnx_inlay.compiler.check.end_to_end import EndToEnd, run_artifact
 from onnx_inlay.compiler.check.intervals import Interval
 from onnx_inlay.compiler.check.judge import Verdict
 from onnx_inlay.compiler.check.noise_model import NoiseModel
 from onnx_inlay.compiler.check.piece_runner import Inputs, PieceError, PieceRunner
 from onnx_inlay.compiler.check.probes import Passed, Probed, Prober
+from onnx_inlay.compiler.check.quantisation_loss import original_outputs
 from onnx_inlay.compiler.check.source_run import SourceRun
 from onnx_inlay.compiler.emit.assembly import Part, assemble
 from onnx_inlay.compiler.execution.built import Built
@@ -26,11 +29,14 @@ from onnx_inlay.compiler.partition.cut import Cut, cut
 from onnx_inlay.compiler.partition.pins import pins
 from onnx_inlay.compiler.partition.placement import Placement
 from onnx_inlay.compiler.partition.survey import SurveyError, survey
-from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer
+from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer, Settled
 from onnx_inlay.compiler.recipe import Recipe, Rewrite
 from onnx_inlay.compiler.request import Checks, Job, Policy
+from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.rewrite.engine import Rewriter
+from onnx_inlay.compiler.rewrite.rule import Rule
 from onnx_inlay.compiler.speed.pricing import Pricer, Times
+from onnx_inlay.compiler.user_metric import worst_feed
 from onnx_inlay.errors import InputError
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
@@ -53,13 +59,19 @@ class Evaluator:
     """For one variant. It holds only caches, which all of its evaluations share."""
 
     def __init__(
-        self, job: Job, policy: Policy, checks: Checks, devices: Devices, progress: Progress
+        self,
+        job: Job,
+        policy: Policy,
+        checks: Checks,
+        devices: Devices,
+        progress: Progress,
+        rules: Sequence[Rule] = library.RULES,
     ) -> None:
         self.job, self.policy, self.checks = job, policy, checks
         self.devices, self.progress = devices, progress
-        self.preparer = Preparer(job, devices.store, devices.cpu)
+        self.preparer: Preparer | Settled = Preparer(job, devices.store, devices.cpu)
         self.baseline = Baseline(job, devices.cpu, progress)
-        self.rewriter = Rewriter(self.baseline, devices)
+        self.rewriter = Rewriter(self.baseline, devices, rules)
         self.rewritten = lru_cache(maxsize=4)(self.rewriter.applied)
         self.pricer = Pricer(devices.npu, progress)
         self.passed: Passed = {}
@@ -68,6 +80,20 @@ class Evaluator:
 
     def __call__(self, recipe: Recipe) -> "Evaluation":
         return Evaluation(recipe, self)
+
+    def on(self, devices: Devices, checks: Checks, rules: Sequence[Rule] = library.RULES) -> Self:
+        other = type(self)(self.job, self.policy, checks, devices, self.progress, rules)
+        other.preparer = self.preparer
+        return other
+
+    def of_quantised(self, prepared: Prepared) -> Self:
+        """That graph is its own source. It is tuned already, and demands are judged elsewhere."""
+        job = replace(self.job, skeleton=prepared.graph.skeleton(), model=prepared.graph.model)
+        policy = replace(self.policy, speed="estimate" if self.tunes else self.policy.speed)
+        checks = replace(self.checks, min_snr=None, metric=None, min_metric=None)
+        other = type(self)(job, policy, checks, self.devices, self.progress)
+        other.preparer = Settled(prepared)
+        return other
 
     def times(self, rewrites: Sequence[Rewrite]) -> list[Times]:
         return self.pricer.times([self.rewriter.changes[rewrite] for rewrite in rewrites])
@@ -234,3 +260,21 @@ class Evaluation:
         assert not isinstance(outputs, ChildError)
         self.progress("comparing the outputs", 0, 1)
         return self.end_to_end.judge(outputs, self.cut.on_npu)
+
+    @cached_property
+    def metric(self) -> float | None:
+        """The caller's own, against the float model."""
+        checks, run, outputs = self.evaluator.checks, self.end_to_end.source_run, self.outputs
+        if checks.metric is None or isinstance(outputs, ChildError):
+            return None
+        original = checks.original
+        expected = original_outputs(original, run, self.devices.cpu) if original else run.outputs
+        return worst_feed(checks.metric, run.feeds, expected, outputs)
+
+    @property
+    def demand(self) -> float | None:
+        """In decibels. While the caller's metric is unmet, it is to halve the error."""
+        checks, reached = self.evaluator.checks, lowest(self.verdicts)
+        if checks.min_metric is None or reached is None or (self.metric or 0) >= checks.min_metric:
+            return checks.min_snr
+        return max(checks.min_snr or 0, reached + 6)

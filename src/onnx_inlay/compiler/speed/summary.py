@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from onnx_inlay.artifact.plan import DeviceMs, Plan, SlowPart, Speed
+from onnx_inlay.artifact.plan import Plan
+from onnx_inlay.artifact.tradeoffs import DeviceMs, SlowPart, Speed
 from onnx_inlay.compiler.execution.devices import Progress
 from onnx_inlay.compiler.execution.npu import Npu
 from onnx_inlay.compiler.ir import ops

@@ -59,6 +59,7 @@ class Qnn:
         weight_bits=8,
         kernel_errors=KERNEL_ERRORS,
         bad_regions=BAD_REGIONS,
+        fixed_ranges={("Sigmoid", 16): (0, 1 - 2**-16), ("Tanh", 16): (-1, 1 - 2**-15)},
     )
     highest_rank, fast_rank = 5, 4
     largest_context = 3 << 30  # a context must fit in about 3.5 GB, its own buffers included
@@ -89,6 +90,12 @@ class Qnn:
     def with_attention(self) -> Self:
         other = copy.copy(self)
         other.takes_attention = True
+        return other
+
+    def on_the_reference_chip(self) -> Self:
+        other = copy.copy(self)
+        other._chip = find_chip(self.reference_chip)
+        other.soc = other._chip.name
         return other
 
     def genai_provider(self) -> dict[str, dict[str, str]]:

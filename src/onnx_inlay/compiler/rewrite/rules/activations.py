@@ -41,7 +41,7 @@ def gelu_by_swish(node: Node, op: Builder) -> Replacement:
 def _rebuilt(
     node: Node, op: Builder, form: Callable[[Tensor, Tensor, Tensor], Tensor]
 ) -> Replacement:
-    x, y, fit = _gelu_at(node, op)
+    x, y, fit = gelu_at(node, op)
     clipped = op.Clip(x, min=-SATURATED, max=SATURATED)
     square = clipped * clipped
     slope = square * (2 * fit[-1])
@@ -50,7 +50,7 @@ def _rebuilt(
     return {y: form(x, clipped, slope + 2 * fit[0])}
 
 
-def _gelu_at(node: Node, op: Builder) -> tuple[Tensor, Tensor, _Fit]:
+def gelu_at(node: Node, op: Builder) -> tuple[Tensor, Tensor, _Fit]:
     """The input and the result of the Gelu that this node is, or is part of."""
     if node.op_type.endswith("Gelu"):
         is_tanh_form = node.op_type == "FastGelu" or node.get("approximate") == "tanh"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
-from onnx_inlay.compiler.search.finders import accuracy, faults, guards, placement, speed
+from onnx_inlay.compiler.search.finders import accuracy, faults, guards, placement, speed, spellings
 from onnx_inlay.compiler.search.issue import Issue
 
 Finder = Callable[[Evaluation], Iterable[Issue]]
@@ -38,3 +38,11 @@ def finders_for(evaluator: Evaluator, *, builds: bool) -> list[Finder]:
         speed.vain_tuning: tunes,
     }
     return [*SURVEYING, *(finder for finder, is_wanted in wanted.items() if is_wanted)]
+
+
+def for_fitting(evaluator: Evaluator) -> list[Finder]:
+    """For a graph that is to be quantised, to which the range of floats is nothing."""
+    floats_only = placement.strained_ranges, guards.lost_floors
+    surveying = [finder for finder in SURVEYING if finder not in floats_only]
+    tuning = [speed.slow_forms, speed.vain_tuning] if evaluator.tunes else []
+    return [*surveying, spellings.spelt_out, *tuning]

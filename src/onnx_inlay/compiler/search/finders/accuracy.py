@@ -76,14 +76,14 @@ def coarse_groups(evaluation: Evaluation) -> Iterator[Issue]:
 
 def unmet_demand(evaluation: Evaluation) -> Iterator[Issue]:
     graph, cut, scores = evaluation.graph, evaluation.cut, evaluation.probed.scores
-    demand, reached = evaluation.evaluator.checks.min_snr, lowest(evaluation.verdicts)
+    demand, reached = evaluation.demand, lowest(evaluation.verdicts)
     if demand is None or reached is None or reached >= demand or not scores:
         return
     groups = _holding_the_excess(scores, reached, demand)
     moved = [node for node, reason in cut.on_cpu.items() if reason == reasons.FOR_ACCURACY]
     staying = total_macs(graph, cut.on_npu.difference(*groups))
     if staying and staying >= (1 - _MOST_MOVED) * total_macs(graph, [*cut.on_npu, *moved]):
-        why = f"the model scores {reached:.1f} dB, short of --min-snr {demand:g}"
+        why = f"the model scores {reached:.1f} dB, short of {evaluation.evaluator.checks.demands}"
         yield replace(_rounding(evaluation, groups, why, None), reason=reasons.FOR_ACCURACY)
 
 
@@ -108,7 +108,7 @@ def _falling_short(
     evaluation: Evaluation, parts: Parts, *, only_the_worst: bool = False
 ) -> Iterator[Issue]:
     """If the outputs are wrong or short of the demand, these parts may be why."""
-    demand, reached = evaluation.evaluator.checks.min_snr, lowest(evaluation.verdicts)
+    demand, reached = evaluation.demand, lowest(evaluation.verdicts)
     if not parts or reached is None:
         return
     if any(v.outcome != "rounding" and not v.is_right for v in evaluation.verdicts.values()):

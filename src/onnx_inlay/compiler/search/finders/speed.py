@@ -19,7 +19,8 @@ _ROUNDING_ALONE = 60.0
 def slow_forms(evaluation: Evaluation) -> Iterator[Issue]:
     """The places where some rule has a form that the estimate finds clearly faster."""
     evaluator, on_npu = evaluation.evaluator, evaluation.cut.on_npu
-    matches = evaluator.rewriter.for_speed(evaluation.prepared, on_npu)
+    rules = (rule for rule in evaluator.rewriter.rules if rule.for_speed)
+    matches = evaluator.rewriter.matches(rules, evaluation.prepared, on_npu)
     times = evaluator.pricer.times([change for _, change in matches])
     kinds: dict[Hashable, tuple[int, list[Names]]] = {}
     for (anchor, change), found in zip(matches, times, strict=True):

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.recipe import Recipe
-from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.issue import Issue
 
@@ -25,7 +24,7 @@ def propose(issue: Issue, current: Evaluation) -> Iterator[Recipe]:
 
     places, cause = [*map(suspects, issue.places)], (issue.kind, issue.evidence)
     only_ranges = issue.kind == "hazardous" and not issue.failure
-    for rule in library.RULES:
+    for rule in current.evaluator.rewriter.rules:
         if (only_ranges and not rule.for_range) or (issue.kind == "slow" and not rule.for_speed):
             continue
         offers = current.evaluator.rewriter.offers(

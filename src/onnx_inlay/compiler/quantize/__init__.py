@@ -1,0 +1,1 @@
+"""Calibration, scales, and the QDQ graph. The search chooses the precisions."""

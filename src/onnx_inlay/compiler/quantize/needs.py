@@ -1,0 +1,102 @@
+"""The part of each value's range that its readers can tell apart.
+
+A mask of the lowest float would leave one step for all the real scores. But Softmax cannot tell
+that mask from a score a little below the rest, so the range can end there.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from onnx_inlay.compiler.check.intervals import Interval
+from onnx_inlay.compiler.ir import ops
+from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.quantize import operands
+from onnx_inlay.compiler.quantize.calibration import Spread
+
+_UNSATURATED = {
+    "Erf": Interval(-4, 4),
+    "Gelu": Interval(-5),
+    "HardSwish": Interval(-3),
+    "Relu": Interval(0),
+    "Sigmoid": Interval(-12, 12),
+    "Tanh": Interval(-6, 6),
+}
+"""Beyond these, the result moves by less than a step of 16 bits."""
+_SELECTING = ops.REARRANGES | ops.family("Concat Max Min Where")
+_MAXIMA = ops.family("GlobalMaxPool MaxPool ReduceMax")
+
+
+class Needs:
+    def __init__(self, graph: Graph, spreads: Mapping[str, Spread], bits: int) -> None:
+        self._graph, self._spreads, self._bits = graph, spreads, bits
+        self._of_values: dict[str, Interval] = {}
+        for node in reversed(graph.live):
+            self._of_values |= {name: self._of_readers(name) for name in graph.writes[node]}
+        self._of_values |= {name: self._of_readers(name) for name in graph.inputs}
+
+    def of_value(self, name: str) -> Interval:
+        return self._of_values.get(name, Interval())
+
+    def of_input(self, index: int, slot: int) -> Interval:
+        node = self._graph.nodes[index]
+        op_type, result = node.op_type, self.of_value(node.output[0])
+        if op_type == "Softmax":
+            return self._of_scores(node.input[0])
+        if op_type == "Clip":
+            ends = [self._range(name) if name else Interval() for name in (*node.input[1:], "", "")]
+            return Interval(ends[0].low, ends[1].high) if slot == 0 else Interval()
+        if op_type in _MAXIMA:
+            lowest, highest = self._range(node.output[0])
+            return Interval(2 * lowest - highest)
+        if op_type in _SELECTING and len(node.output) == 1:
+            return result
+        if op_type in ("Add", "Sub") and result.high == math.inf:
+            return self._of_term(index, slot, result.low)
+        if op_type == "Mul" and result.high == math.inf and -math.inf < result.low < 0:
+            return self._of_factor(node.input[1 - slot], result.low)
+        return _UNSATURATED.get(op_type, Interval())
+
+    def _of_readers(self, name: str) -> Interval:
+        graph, found = self._graph, []
+        for reader in graph.consumers.get(name, ()):
+            slots = [slot for slot, read in enumerate(graph.nodes[reader].input) if read == name]
+            found += [self.of_input(reader, slot) for slot in slots] or [Interval()]
+        if name in graph.outputs or not found:
+            return Interval()
+        return Interval(min(each.low for each in found), max(each.high for each in found))
+
+    def _of_scores(self, name: str) -> Interval:
+        """A whole row at the floor must weigh less than one step of the result."""
+        if name not in self._spreads or math.isinf(peak := self._spreads[name].lowest_peak):
+            return Interval()
+        depth = math.log(max(self._graph.values[name].dims) * 2**self._bits)
+        return Interval(min(peak, 0) - depth)
+
+    def _of_term(self, index: int, slot: int, floor: float) -> Interval:
+        """It must be able to bring the other term's highest value down to the floor."""
+        node = self._graph.nodes[index]
+        other = self._range(node.input[1 - slot])
+        if node.op_type == "Add":
+            return Interval(min(floor - 2 * max(other.high, 0), 0))
+        if slot == 0:
+            return Interval(min(floor + 2 * min(other.low, 0), 0))
+        return Interval(high=max(2 * max(other.high, 0) - floor, 0))
+
+    def _of_factor(self, other: str, floor: float) -> Interval:
+        """Of a fill that multiplies ones and zeros, or of scores that are scaled."""
+        low, high = self._range(other)
+        if other in self._spreads and self._spreads[other].is_whole and low * high >= 0:
+            return Interval(floor) if high > 0 else Interval(high=-floor)
+        if other in self._graph.initializers and low * high > 0:
+            return Interval(floor / low) if low > 0 else Interval(high=floor / high)
+        return Interval()
+
+    def _range(self, name: str) -> Interval:
+        if name in self._spreads and self._spreads[name].low <= self._spreads[name].high:
+            return Interval(self._spreads[name].low, self._spreads[name].high)
+        if name in self._graph.initializers and self._graph.values[name].dtype == np.float32:
+            array = operands.constant(self._graph, name)
+            return Interval(float(array.min()), float(array.max()))
+        return Interval()

@@ -1,0 +1,177 @@
+"""Write a float graph with Q and DQ nodes around each node that is to work on integers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE, Graph, Value
+from onnx_inlay.compiler.ir.order import keep_nodes, tidy
+from onnx_inlay.compiler.quantize import operands
+from onnx_inlay.compiler.quantize.encodings import Encoding
+from onnx_inlay.compiler.quantize.weights import Stored
+from onnx_inlay.formats import schema
+from onnx_inlay.formats.elements import ELEMENTS, FLOAT
+from onnx_inlay.formats.schema import ModelProto, NodeProto, TensorProto
+from onnx_inlay.storage.stamps import digest
+
+_CONTRIB = "com.microsoft"
+_FIRST_OPSET = {4: 21, 8: 13, 16: 21, 32: 13}
+"""By bits, where ONNX's own Q and DQ take them by channel. ONNX Runtime's own do in any opset."""
+_LARGEST_BIAS = 2**31 - 2**8
+
+
+class Layout(NamedTuple):
+    """All that is decided about one node."""
+
+    activations: Mapping[int, int]
+    """The bits of each such input, by slot."""
+    constants: Mapping[int, Stored]
+    result_bits: int
+
+
+def qdq_graph(
+    graph: Graph, layouts: Mapping[int, Layout], encoding: Callable[[str, int], Encoding]
+) -> Graph:
+    """Nodes keep their names. Those with no layout stay in float."""
+    writer = _Writer(graph, encoding)
+    for index in range(len(graph.nodes)):
+        writer.write(index, layouts.get(index))
+    return writer.finished()
+
+
+class _Integers(NamedTuple):
+    name: str
+    encoding: Encoding
+
+
+class _Writer:
+    def __init__(self, graph: Graph, encoding: Callable[[str, int], Encoding]) -> None:
+        self._graph, self._encoding = graph, encoding
+        self._values, self._digests = dict(graph.values), dict(graph.digests)
+        self._nodes: list[NodeProto] = []
+        self._tensors: dict[str, TensorProto] = {}
+        self._written: dict[str, _Integers] = {}
+        """By the name of the float value."""
+        self._converted: dict[tuple[str, int], _Integers] = {}
+        imports = graph.model.opset_import
+        self._opset = next((o.version for o in imports if o.domain in ("", "ai.onnx")), 0)
+
+    def write(self, index: int, layout: Layout | None) -> None:
+        node = NodeProto.FromString(self._graph.nodes[index].SerializeToString())
+        if layout:
+            self._write_unit(index, node, layout)
+            return
+        for slot, name in enumerate(node.input):
+            if name in self._written:
+                node.input[slot] = self._read(self._written[name], f"{node.name}/input{slot}")
+        self._nodes.append(node)
+
+    def finished(self) -> Graph:
+        model = ModelProto()
+        model.CopyFrom(self._graph.model)
+        keep_nodes(model.graph, self._nodes)
+        model.graph.initializer.extend(self._tensors.values())
+        tidy(model)
+        imported = {opset.domain for opset in model.opset_import}
+        if _CONTRIB in {node.domain for node in model.graph.node} - imported:
+            model.opset_import.add(domain=_CONTRIB, version=1)
+        result = Graph(model, self._graph.folder, self._values, self._digests)
+        result.body_macs = self._graph.body_macs
+        return result
+
+    def _write_unit(self, index: int, node: NodeProto, layout: Layout) -> None:
+        scales: dict[int, Any] = {}
+        shared: Encoding | None = None
+        for slot, role in operands.roles(self._graph, index).items():
+            name, alias = node.input[slot], f"{node.name}/input{slot}"
+            if role == "activation":
+                integers = self._as_integers(name, layout.activations[slot])
+                node.input[slot] = self._read(integers, alias)
+                scales[slot], shared = integers.encoding.scale, shared or integers.encoding
+            elif role == "bias":
+                shift = layout.constants[1].shift if 1 in layout.constants else 0
+                node.input[slot] = self._bias(name, shift, scales[0] * scales[1], alias)
+            else:
+                stored = layout.constants[slot]
+                axis = operands.channel_axis(self._graph, index)
+                node.input[slot] = self._constant(stored, axis, alias)
+                scales[slot], shared = stored.scales, shared or stored.encoding
+        self._nodes.append(node)
+        for slot, name in enumerate(node.output):
+            if name and self._graph.values[name].element == FLOAT:
+                own = self._encoding(name, layout.result_bits)
+                keeps = node.op_type in operands.KEEPS_ENCODING
+                node.output[slot] = self._like(f"{name}/float", name)
+                self._written[name] = self._quantise(node.output[slot], (keeps and shared) or own)
+                self._read(self._written[name], name)  # for an output or a subgraph
+
+    def _as_integers(self, name: str, bits: int) -> _Integers:
+        written = self._written.get(name)
+        if written and written.encoding.bits == bits:
+            return written
+        if (name, bits) not in self._converted:
+            source = self._read(written, f"{name}/for_{bits}_bits") if written else name
+            self._converted[name, bits] = self._quantise(source, self._encoding(name, bits))
+        return self._converted[name, bits]
+
+    def _quantise(self, source: str, encoding: Encoding) -> _Integers:
+        result = self._like(f"{source}/{encoding.dtype}", source, encoding.dtype)
+        self._tensor(f"{result}/scale", np.array(encoding.scale, np.float32))
+        self._tensor(f"{result}/zero_point", np.array(encoding.zero_point, encoding.dtype))
+        self._node(QUANTISE, source, result, result, encoding.bits)
+        return _Integers(result, encoding)
+
+    def _read(self, integers: _Integers, alias: str) -> str:
+        """Each reader has a DQ node of its own, which is part of its unit."""
+        result = self._like(alias, integers.name, "float")
+        return self._node(DEQUANTISE, integers.name, integers.name, result, integers.encoding.bits)
+
+    def _constant(self, stored: Stored, axis: int, alias: str) -> str:
+        tensor, element = stored.tensor, ELEMENTS[stored.tensor.data_type]
+        self._add(tensor, stored.digest)
+        self._tensor(f"{alias}/scale", stored.scales)
+        zeros = TensorProto(name=f"{alias}/zero_point", data_type=tensor.data_type)
+        zeros.dims.extend(stored.scales.shape)
+        zeros.raw_data = bytes((stored.scales.size * element.bits + 7) // 8)
+        if stored.encoding:
+            zeros.raw_data = np.array(stored.encoding.zero_point, element.numpy).tobytes()
+        self._add(zeros)
+        result, by_channel = self._like(alias, tensor.name, "float"), stored.scales.ndim
+        axes = {"axis": axis} if by_channel else {}
+        return self._node(DEQUANTISE, tensor.name, alias, result, element.bits, **axes)
+
+    def _bias(self, name: str, shift: Any, scales: Any, alias: str) -> str:
+        """It is added to the sum of products, so it has that sum's scale."""
+        bias = operands.constant(self._graph, name).astype(np.float64) - shift
+        scales = np.array(scales, np.float32)
+        steps = np.rint(bias / scales).clip(-_LARGEST_BIAS, _LARGEST_BIAS).astype(np.int32)
+        self._tensor(source := f"{alias}/int32", steps)
+        self._tensor(f"{alias}/scale", scales)
+        self._tensor(f"{alias}/zero_point", np.zeros(scales.shape, np.int32))
+        axes = {"axis": steps.ndim - 1} if scales.ndim else {}
+        return self._node(DEQUANTISE, source, alias, self._like(alias, source, "float"), 32, **axes)
+
+    def _node(
+        self, op_type: str, source: str, encoded: str, result: str, bits: int, **axes: int
+    ) -> str:
+        inputs = source, f"{encoded}/scale", f"{encoded}/zero_point"
+        node = schema.make_node(op_type, inputs, [result], **axes)
+        node.name = f"{result}/{op_type}"
+        node.domain = "" if self._opset >= _FIRST_OPSET[bits] else _CONTRIB
+        self._nodes.append(node)
+        return result
+
+    def _like(self, name: str, other: str, element: str | None = None) -> str:
+        value = self._values[other]
+        self._values[name] = value._replace(type=f"tensor({element})") if element else value
+        return name
+
+    def _tensor(self, name: str, array: Any) -> None:
+        self._add(schema.make_tensor(name, array))
+
+    def _add(self, tensor: TensorProto, content: str | None = None) -> None:
+        self._tensors[tensor.name] = tensor
+        self._digests[tensor.name] = content or digest(tensor.SerializeToString())
+        kind = ELEMENTS[tensor.data_type].name
+        self._values[tensor.name] = Value(f"tensor({kind})", tuple(tensor.dims))
