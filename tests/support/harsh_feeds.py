@@ -176,8 +176,14 @@ def wrong_on(model, artifact, feeds):
     for (name, feed), (found,) in zip(feeds.items(), actual, strict=True):
         (expected,) = session.run(None, feed)
         is_right = np.isfinite(found).all() and stock.snr([expected], [found]) >= LEAST_DB
-        if np.isfinite(expected).all() and not is_right:
+        if np.isfinite(expected).all() and not is_right and is_stable(session, feed, expected):
             yield name
+
+
+def is_stable(session, feed, expected):
+    """No kernel can be blamed where the CPU loses the answer once its inputs are rounded."""
+    rounded = {n: np.float32(np.float16(v)) for n, v in feed.items() if v.dtype == np.float32}
+    return stock.snr([expected], session.run(None, feed | rounded)) >= LEAST_DB + 10
 
 
 def is_named(trouble, hazards):
@@ -185,6 +191,7 @@ def is_named(trouble, hazards):
         "loud": ("'x'", "activations"),
         "large areas": ("'area'", "Div"),
         "masked rows": ("row",),
+        "silent rows": ("falls to its floor",),
         "large ids": ("'ids' makes", "'ids' or"),
     }
     return any(word in hazard.condition for word in words.get(trouble, ()) for hazard in hazards)

@@ -146,6 +146,8 @@ class OutputLoss:
     artifact_db: float
     source_top1: float | None
     artifact_top1: float | None
+    source_slice_db: float | None = None
+    """Of its worst row, column or channel."""
 
 
 @dataclass(frozen=True, slots=True)

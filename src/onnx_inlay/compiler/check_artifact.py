@@ -14,6 +14,7 @@ from onnx_inlay.compiler.check.judge import USABLE
 from onnx_inlay.compiler.check.noise_model import NoiseModel
 from onnx_inlay.compiler.check.quantisation_loss import original_outputs, with_quantisation_loss
 from onnx_inlay.compiler.check.reference import Reference
+from onnx_inlay.compiler.check.scales import ruinous_scales
 from onnx_inlay.compiler.check.source_run import SourceRun, UnverifiableError
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.devices import Devices, Progress
@@ -63,7 +64,7 @@ def check_artifact(
         progress("comparing the outputs", 0, 1)
         found = _compared(plan, prepared, run, outputs, devices)
     if checks.original:
-        found = with_quantisation_loss(found, job, checks.original, run, outputs, cpu)
+        found = with_quantisation_loss(found, job, checks.original, graph, run, outputs, devices)
     found = _with_the_metric(found, checks, run, outputs, cpu)
     found = replace(found, hazards=plan.verification.hazards if plan.verification else [])
     if host == "npu" and plan.npu_partitions:
@@ -93,7 +94,7 @@ def _compared(
         name: found._replace(outcome="clean") if USABLE.met_by(found.score) else found
         for name, found in end.judge(outputs, on_npu).items()
     }
-    found = conclude(end, outputs, verdicts, devices.npu.host())
+    found = conclude(end, outputs, verdicts, devices.npu.host(), None, ruinous_scales(prepared))
     # Rounding excuses a ruined answer only if the compile found that nothing would cure it.
     excused = plan.verification is not None and plan.verification.status == "inconclusive"
     poor = {name: verdict for name, verdict in verdicts.items() if not acceptable(graph, verdict)}

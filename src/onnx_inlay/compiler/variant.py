@@ -9,6 +9,7 @@ from onnx_inlay.compiler.check import ranges
 from onnx_inlay.compiler.check.conclusion import conclude, lowest
 from onnx_inlay.compiler.check.judge import Verdict
 from onnx_inlay.compiler.check.quantisation_loss import with_quantisation_loss
+from onnx_inlay.compiler.check.scales import ruinous_scales
 from onnx_inlay.compiler.emit.node_rows import RuleAdvice
 from onnx_inlay.compiler.emit.plan_builder import Outcome, build_plan
 from onnx_inlay.compiler.partition import reasons
@@ -39,7 +40,7 @@ class Variant(NamedTuple):
 def settle(evaluator: Evaluator, repairs: Repairs, recipe: Recipe, builds: bool) -> Variant:
     """Unless it `builds`, the variant is only planned."""
     if builds and evaluator.unverifiable:
-        evaluator.checks.require(Verification("not verified", evaluator.unverifiable))
+        evaluator.checks.require(Verification("not verified", _why_unchecked(evaluator, recipe)))
     search = Search(evaluator, finders_for(evaluator, builds=builds), repairs)
     best = search.run(recipe)
     left = standing(best, search.left)
@@ -49,7 +50,7 @@ def settle(evaluator: Evaluator, repairs: Repairs, recipe: Recipe, builds: bool)
         best.target,
         best.cut,
         repairs.of(best.recipe.decisions),
-        [*map(warning, listed), *_warnings(best, left)],
+        [*map(warning, listed), *_warnings(best, left), *([] if builds else _of_scales(best))],
         _rule_advice(best, search),
         _outcome(best, listed) if builds else None,
     )
@@ -85,23 +86,30 @@ def _outcome(best: Evaluation, listed: list[Hazard]) -> Outcome:
     if evaluator.unverifiable:
         if best.recipe.as_written:  # otherwise optimising has shown that the CPU can
             _require_cpu_kernels(best)
-        unchecked = Verification("not verified", evaluator.unverifiable, host, hazards=listed)
+        why = _why_unchecked(evaluator, best.recipe)
+        unchecked = Verification("not verified", why, host, hazards=listed)
         return Outcome(fusions, [], unchecked)
     outputs, end, checks = best.outputs, best.end_to_end, evaluator.checks
     assert not isinstance(outputs, ChildError)
     reached = lowest(best.verdicts)
     checks.require_reached(reached, best.metric, "with most of the model on the NPU")
-    doubts = best.probed.doubts(best.prepared)
+    doubts = [*ruinous_scales(best.plain), *best.probed.doubts(best.prepared)]
     found = conclude(end, outputs, best.verdicts, host, checks.min_snr, doubts)
     found = replace(found, edges=best.probed.conditions, hazards=listed, metric=best.metric)
     checks.require(found)
     if checks.original:
-        compared = evaluator.job, checks.original, end.source_run, outputs
-        found = with_quantisation_loss(found, *compared, best.devices.cpu)
+        compared = evaluator.job, checks.original, best.graph, end.source_run, outputs
+        found = with_quantisation_loss(found, *compared, best.devices)
     if best.run_shows_the_partition:
         return Outcome(fusions, [reached], found)
     scores = [r.score.overall if isinstance(r, Verdict) else None for r in best.partition_results]
     return Outcome(fusions, scores, found)
+
+
+def _why_unchecked(evaluator: Evaluator, recipe: Recipe) -> str:
+    return "; ".join(
+        [*ruinous_scales(evaluator.preparer.prepare(recipe)), str(evaluator.unverifiable)]
+    )
 
 
 def _warnings(best: Evaluation, left: list[Issue]) -> list[str]:
@@ -114,6 +122,10 @@ def _warnings(best: Evaluation, left: list[Issue]) -> list[str]:
         f"the plugin does not seem to know the option {name!r}. Check its spelling."
         for name in (best.target.unknown_options() if isinstance(best.target, Advises) else ())
     ]
+
+
+def _of_scales(best: Evaluation) -> list[str]:
+    return [f"Warning: {text}." for text in ruinous_scales(best.plain)]
 
 
 def _rule_advice(best: Evaluation, search: Search) -> RuleAdvice:

@@ -198,7 +198,9 @@ def output_loss(loss: OutputLoss) -> str:
 
     quantised = side(loss.source_db, loss.source_top1)
     compiled = side(loss.artifact_db, loss.artifact_top1)
-    return f"{loss.name}: {quantised} after quantising, then {compiled} after compiling"
+    part = loss.source_slice_db
+    worst = f"; its worst slice has {part:.1f} dB" if part is not None and part < _EXACT else ""
+    return f"{loss.name}: {quantised} after quantising, then {compiled} after compiling{worst}"
 
 
 def growth(place: ErrorGrowth) -> str:

@@ -64,6 +64,8 @@ class Arithmetic:
     bad_regions: Sequence[BadRegion] = ()
     fixed_ranges: Mapping[tuple[str, int], tuple[float, float]] = field(default_factory=dict)
     """Of the quantised results that it allows one encoding, by op type and bits."""
+    multiplier_bits: int = 24
+    """Those that it keeps of the factor from a quantised product's sum to its result."""
 
     @property
     def largest(self) -> float:

@@ -143,7 +143,7 @@ def _spread(graph: Graph, name: str, interval: Interval) -> Any:
     """Values throughout an interval, from its end that is nearer to zero."""
     value, (near, far) = graph.values[name], sorted(interval, key=abs)
     far = far if value.is_float else min(max(far, near - _WIDEST), near + _WIDEST)
-    steps = np.geomspace(1, abs(far - near) + 1, _STEPS) - 1
+    steps = np.geomspace(1, abs(far - near) + 1, min(_STEPS, value.elements + 1)) - 1
     return np.resize(near + np.sign(far - near) * steps[1:], value.dims).astype(value.dtype)
 
 

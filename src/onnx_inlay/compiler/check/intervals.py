@@ -68,8 +68,9 @@ def intervals(graph: Graph, samples: Mapping[str, Range], dtype: str = "f8") -> 
         if value.is_float:
             if sampled := samples.get(name):
                 lowest = -sampled.peak if _was_an_integer(graph, name) else sampled.low
-                low = interval.low if interval.low > -_LOOSE else MARGIN * lowest
-                high = interval.high if interval.high < _LOOSE else MARGIN * sampled.high
+                margin = MARGIN**2 if _is_a_square(graph, name) else MARGIN
+                low = interval.low if interval.low > -_LOOSE else margin * lowest
+                high = interval.high if interval.high < _LOOSE else margin * sampled.high
                 interval = interval.within((low, high))
             largest = float(np.finfo(dtype).max)
             ends = np.where(np.isinf(interval), interval, np.clip(interval, -largest, largest))
@@ -89,6 +90,14 @@ def intervals(graph: Graph, samples: Mapping[str, Range], dtype: str = "f8") -> 
                 is_known = given and not node.domain and graph.values[name].dtype != bool
                 settle(name, _result(graph, index, slot, given) if is_known else Interval())
     return found
+
+
+def _is_a_square(graph: Graph, name: str) -> bool:
+    maker = graph.producer.get(name)
+    if maker is None:
+        return False
+    op_type = graph.nodes[maker].op_type
+    return op_type == "Pow" or (op_type == "Mul" and len(graph.reads[maker]) == 1)
 
 
 def _was_an_integer(graph: Graph, name: str) -> bool:

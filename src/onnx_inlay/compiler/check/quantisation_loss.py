@@ -9,12 +9,18 @@ import numpy as np
 
 from onnx_inlay.artifact.plan import ErrorGrowth, OutputLoss, QuantisationLoss, Verification
 from onnx_inlay.compiler.check import metrics
+from onnx_inlay.compiler.check.fidelity import Yardstick
+from onnx_inlay.compiler.check.masked import real_elements, with_other_padding
 from onnx_inlay.compiler.check.source_run import SourceRun
 from onnx_inlay.compiler.execution.cpu import Cpu
+from onnx_inlay.compiler.execution.devices import Devices
+from onnx_inlay.compiler.ir import ops
+from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE, Graph
 from onnx_inlay.compiler.ir.order import execution_order
 from onnx_inlay.compiler.request import Job
 from onnx_inlay.errors import InputError
 from onnx_inlay.formats import schema
+from onnx_inlay.formats.schema import NodeProto
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
@@ -25,13 +31,25 @@ _CLEAN = 60.0
 """Decibels. A fall to this, from an exact input, is no growth to speak of."""
 _HURT_DB, _HURT_TOP1 = 10.0, 0.9
 """An error of a third of the signal, or another top answer one time in ten."""
-_SCORE_WORDS = ("logit", "prob", "score")
+_FADED = 12.0
+"""Decibels. No op takes out three quarters of an ordinary error."""
+_FLOOR = 1 / 32
+_PASSING_ON = ops.RESHAPES | {"Add", QUANTISE, DEQUANTISE}
+_RUINED_SLICE_DB = 3.0
+"""The error is nearly as large as the values."""
 
 
 def with_quantisation_loss(
-    found: Verification, job: Job, original: Job, run: SourceRun, actual: Sequence[Feed], cpu: Cpu
+    found: Verification,
+    job: Job,
+    original: Job,
+    graph: Graph,
+    run: SourceRun,
+    actual: Sequence[Feed],
+    devices: Devices,
 ) -> Verification:
     """`original` is the float model, and `actual` the artifact's outputs."""
+    cpu, arithmetic = devices.cpu, devices.npu.target.arithmetic
     wanted = original_outputs(original, run, cpu)
     names = [name for name, value in wanted[0].items() if _alike(value, actual[0].get(name))]
     if not names:
@@ -39,8 +57,10 @@ def with_quantisation_loss(
             f"the reference {original.source.name} has no output with the name and shape of one "
             f"of {job.source.name}. Give the model that it was quantised from."
         )
-    outputs = [_loss(name, wanted, run.outputs, actual) for name in names]
-    growth = _growth(job, original, run.feeds[0], cpu)
+    yardstick = Yardstick(original, graph, run.feeds, cpu, arithmetic)
+    sides = [yardstick.unpadded(side) for side in (wanted, run.outputs, actual)]
+    outputs = [_loss(name, sides, _holds_scores(graph, name)) for name in names]
+    growth = _growth(job, original, run.feeds[0], with_other_padding(graph, run.feeds[0]), cpu)
     loss = QuantisationLoss(Path(original.source.name).name, outputs, growth)
     reasons = [found.reason, *map(_warning, outputs)]
     return replace(found, reason="; ".join(filter(None, reasons)) or None, quantisation=loss)
@@ -56,42 +76,62 @@ def original_outputs(original: Job, run: SourceRun, cpu: Cpu) -> list[Feed]:
         ) from None
 
 
-def _loss(
-    name: str, wanted: Sequence[Feed], quantised: Sequence[Feed], actual: Sequence[Feed]
-) -> OutputLoss:
-    right, *sides = ([feed[name] for feed in side] for side in (wanted, quantised, actual))
+def _holds_scores(graph: Graph, name: str) -> bool:
+    """One row for each item, or the result of a Softmax, or of a product with no sum after it."""
+    node = graph.producer.get(name)
+    while node is not None and graph.nodes[node].op_type in _PASSING_ON:
+        computed = [read for read in graph.reads[node] if not graph.is_constant(read)]
+        node = graph.producer.get(computed[0]) if len(computed) == 1 else None
+    last = "" if node is None else graph.nodes[node].op_type
+    return len(graph.values[name].dims) < 3 or any(
+        op in last for op in ("Softmax", "MatMul", "Gemm")
+    )
+
+
+def _loss(name: str, runs: Sequence[Sequence[Feed]], holds_scores: bool) -> OutputLoss:
+    """`runs` are the float model's, the source's and the artifact's."""
+    right, *sides = ([feed[name] for feed in run] for run in runs)
     source_db, artifact_db = (round(_snr(right, side), 1) for side in sides)
-    first = right[0]
-    named = any(word in name.lower() for word in _SCORE_WORDS)
-    if not (
-        first.dtype.kind == "f" and first.ndim and first.shape[-1] > 1 and (first.ndim < 3 or named)
-    ):
-        return OutputLoss(name, source_db, artifact_db, None, None)
+    loss, first = OutputLoss(name, source_db, artifact_db, None, None), right[0]
+    if first.dtype.kind != "f":
+        return loss
+    worst_slice = min(map(_worst_slice, right, sides[0]))
+    loss = replace(loss, source_slice_db=round(worst_slice, 1))
+    if not (holds_scores and first.ndim and first.shape[-1] > 1):
+        return loss
+    is_real = np.concatenate([x.any(-1).ravel() for x in right])
     best, *others = (
         np.concatenate([x.argmax(-1).ravel() for x in side]) for side in (right, *sides)
     )
-    source_top1, artifact_top1 = (round(float((best == other).mean()), 4) for other in others)
-    return OutputLoss(name, source_db, artifact_db, source_top1, artifact_top1)
+    shares = ((best == other)[is_real].mean() if is_real.any() else 1 for other in others)
+    source_top1, artifact_top1 = (round(float(share), 4) for share in shares)
+    return replace(loss, source_top1=source_top1, artifact_top1=artifact_top1)
 
 
 def _warning(loss: OutputLoss) -> str | None:
     opening = f"quantisation hurt output {loss.name!r}: on the CPU it"
     if loss.source_top1 is not None and loss.source_top1 < _HURT_TOP1:
         return f"{opening} keeps {loss.source_top1:.0%} of the float model's top answers"
-    return f"{opening} scores {loss.source_db:.1f} dB" if loss.source_db < _HURT_DB else None
+    if loss.source_db < _HURT_DB:
+        return f"{opening} scores {loss.source_db:.1f} dB"
+    if loss.source_slice_db is not None and loss.source_slice_db < _RUINED_SLICE_DB:
+        return f"{opening} scores {loss.source_slice_db:.1f} dB in one row, column or channel"
+    return None
 
 
-def _growth(job: Job, original: Job, feed: Feed, cpu: Cpu) -> list[ErrorGrowth]:
+def _growth(job: Job, original: Job, feed: Feed, other: Feed | None, cpu: Cpu) -> list[ErrorGrowth]:
     """Quantisers keep most tensors' names, which is how the two models are lined up."""
     graph = original.model.graph
     written = {name for node in job.model.graph.node for name in node.output}
     shared = [name for node in graph.node for name in node.output if name and name in written]
     try:
-        scores = cpu.call(_tensor_scores, original.skeleton, job.skeleton, shared, feed)
+        scores = cpu.call(_tensor_scores, original.skeleton, job.skeleton, shared, feed, other)
     except ChildError:
         return []
+    nodes = [graph.node[index] for index in execution_order(graph)]
+    scores = _as_far_as_it_reaches(nodes, scores)
     found, reached = [], dict[str, float]()
-    for node in (graph.node[index] for index in execution_order(graph)):
+    for node in nodes:
         before = min((reached.get(name, _CLEAN) for name in node.input), default=_CLEAN)
         for name in node.output:
             reached[name] = min(scores.get(name, before), _CLEAN)
@@ -102,24 +142,52 @@ def _growth(job: Job, original: Job, feed: Feed, cpu: Cpu) -> list[ErrorGrowth]:
     return found[:_MOST_LISTED]
 
 
+def _as_far_as_it_reaches(nodes: Sequence[NodeProto], scores: dict[str, float]) -> dict[str, float]:
+    """Leave out each value whose readers all score far better: its change was on purpose.
+
+    A quantiser drops a Relu and keeps its name, and people make a mask milder.
+    """
+    later: dict[str, float] = {}
+    kept = {}
+    for node in reversed(nodes):
+        reaching = []
+        for name in node.output:
+            if name in scores and scores[name] + _FADED >= later.get(name, -np.inf):
+                kept[name] = scores[name]
+            reaching.append(kept.get(name, later.get(name, np.inf)))
+        later |= {name: min(later.get(name, np.inf), *reaching) for name in node.input}
+    return kept
+
+
 def _tensor_scores(
-    original: Skeleton, quantised: Skeleton, names: Sequence[str], feed: Feed
+    original: Skeleton, quantised: Skeleton, names: Sequence[str], feed: Feed, other: Feed | None
 ) -> dict[str, float]:
-    """This runs in a child, so that the values need not be sent anywhere."""
+    """`other` has other padding. This runs in a child, so that the values need not be sent."""
     sides = []
-    for skeleton in (original, quantised):
+    for skeleton, feeds in ((original, [feed, other or feed]), (quantised, [feed])):
         model = schema.parse(skeleton.model)
         del model.graph.output[:]
         model.graph.output.extend(schema.ValueInfoProto(name=name) for name in names)
-        sides += run_on_cpu(skeleton._replace(model=model.SerializeToString()), [feed])
-    right, other = sides
-    floats = (n for n in names if _alike(right[n], other[n]) and right[n].dtype.kind == "f")
-    return {name: _snr([right[name]], [other[name]]) for name in floats}
+        sides += run_on_cpu(skeleton._replace(model=model.SerializeToString()), feeds)
+    right, again, found = sides
+    scores = {}
+    for name in (n for n in names if _alike(right[n], found[n]) and right[n].dtype.kind == "f"):
+        real = real_elements(right[name], again[name])
+        part = ... if real is None else real
+        pair = right[name][part], found[name][part]
+        is_ruined = (worst_slice := _worst_slice(*pair)) < _RUINED_SLICE_DB
+        scores[name] = min(_snr(pair[:1], pair[1:]), worst_slice if is_ruined else np.inf)
+    return scores
 
 
 def _snr(expected: Sequence[Any], actual: Sequence[Any]) -> float:
     signal, other = (np.concatenate([x.ravel() for x in side]) for side in (expected, actual))
     return metrics.numbers(signal.astype(np.float64), other, 1e-30, np.inf).overall
+
+
+def _worst_slice(expected: Any, actual: Any) -> float:
+    floor = _FLOOR * min(metrics.rms(expected), 1) or 1
+    return metrics.numbers(expected, actual, floor, np.inf).slice
 
 
 def _alike(first: Any, second: Any) -> bool:

@@ -58,7 +58,8 @@ class SourceRun:
         return self._cpu.run(self._job.skeleton, feeds, prepack=self.rounds_inputs)
 
     def _given(self) -> _Run:
-        job, label = self._job, ", ".join(self._job.feed_labels)
+        job, labels = self._job, self._job.feed_labels
+        label = f"{labels[0]} and {len(labels) - 1} more feeds" if labels[4:] else ", ".join(labels)
         try:
             outputs = self._run(job.feeds)
         except ChildError as error:

@@ -70,7 +70,7 @@ def imprecise(fault: str) -> Reason:
 def must_be_quantised(soc: str) -> Reason:
     return Reason(
         f"{soc} has no float arithmetic, so the model must be quantised",
-        "Quantise it to QDQ with onnxruntime.quantization, or pass --soc for a chip with fp16.",
+        "Pass --quantize auto, with a folder of real inputs as --inputs.",
         family="no floats",
     )
 

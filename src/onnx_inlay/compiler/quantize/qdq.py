@@ -31,10 +31,13 @@ class Layout(NamedTuple):
 
 
 def qdq_graph(
-    graph: Graph, layouts: Mapping[int, Layout], encoding: Callable[[str, int], Encoding]
+    graph: Graph,
+    layouts: Mapping[int, Layout],
+    encoding: Callable[[str, int], Encoding],
+    multiplier_bits: int,
 ) -> Graph:
     """Nodes keep their names. Those with no layout stay in float."""
-    writer = _Writer(graph, encoding)
+    writer = _Writer(graph, encoding, multiplier_bits)
     for index in range(len(graph.nodes)):
         writer.write(index, layouts.get(index))
     return writer.finished()
@@ -46,8 +49,10 @@ class _Integers(NamedTuple):
 
 
 class _Writer:
-    def __init__(self, graph: Graph, encoding: Callable[[str, int], Encoding]) -> None:
-        self._graph, self._encoding = graph, encoding
+    def __init__(
+        self, graph: Graph, encoding: Callable[[str, int], Encoding], multiplier_bits: int
+    ) -> None:
+        self._graph, self._encoding, self._multiplier_bits = graph, encoding, multiplier_bits
         self._values, self._digests = dict(graph.values), dict(graph.digests)
         self._nodes: list[NodeProto] = []
         self._tensors: dict[str, TensorProto] = {}
@@ -94,6 +99,9 @@ class _Writer:
                 node.input[slot] = self._bias(name, shift, scales[0] * scales[1], alias)
             else:
                 stored = layout.constants[slot]
+                if role == "weight":
+                    result = self._encoding(node.output[0], layout.result_bits)
+                    stored = self._exactly_held(stored, scales[0] / result.scale)
                 axis = operands.channel_axis(self._graph, index)
                 node.input[slot] = self._constant(stored, axis, alias)
                 scales[slot], shared = stored.scales, shared or stored.encoding
@@ -105,6 +113,16 @@ class _Writer:
                 node.output[slot] = self._like(f"{name}/float", name)
                 self._written[name] = self._quantise(node.output[slot], (keeps and shared) or own)
                 self._read(self._written[name], name)  # for an output or a subgraph
+
+    def _exactly_held(self, weight: Stored, ratio: float) -> Stored:
+        """Nudge its scales so that the target need not round its multipliers.
+
+        It would scale the zero point by that error, which shifts each channel by many steps.
+        """
+        fractions, exponents = np.frexp(weight.scales.astype(np.float64) * ratio)
+        bits = self._multiplier_bits
+        multipliers = np.ldexp(np.rint(np.ldexp(fractions, bits)), exponents - bits)
+        return weight._replace(scales=np.array(multipliers / ratio, np.float32))
 
     def _as_integers(self, name: str, bits: int) -> _Integers:
         written = self._written.get(name)

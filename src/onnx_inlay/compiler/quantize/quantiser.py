@@ -106,7 +106,8 @@ class Quantiser:
             bits = {slot: self._bits(node, slot, form.activation_bits) for slot in slots}
             constants = {slot: self._weights[order] for slot, order in orders[node].items()}
             layouts[node] = Layout(bits, constants, form.activation_bits)
-        return qdq_graph(self._graph, layouts, self._encoding)
+        multiplier_bits = self._devices.npu.target.arithmetic.multiplier_bits
+        return qdq_graph(self._graph, layouts, self._encoding, multiplier_bits)
 
     def _bits(self, node: int, slot: int, wanted: int) -> int:
         """The target would narrow a product's second input unasked, with a range of its own."""

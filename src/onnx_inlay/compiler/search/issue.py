@@ -38,6 +38,8 @@ class Issue:
     """If it stays, the report has it among the hazards."""
     reason: Reason | None = None
     """What the report says of nodes that go to the CPU for it. With none, they do not."""
+    rule: str | None = None
+    """The only one that is worth trying."""
     futile: bool = False
     """The nodes are a rewrite's, which has not paid."""
     failure: PieceError | None = None

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from onnx_inlay.compiler.check.noise_model import NoiseModel
+from onnx_inlay.compiler.check.scales import ruinous_scales
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Decision, Move, Recipe, Rewrite
 from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
-from onnx_inlay.errors import InputError, VerificationError
+from onnx_inlay.errors import InputError, ModelError, VerificationError
 
 
 def opening_recipe(evaluator: Evaluator, *, builds: bool) -> Recipe:
@@ -26,6 +27,7 @@ def opening_recipe(evaluator: Evaluator, *, builds: bool) -> Recipe:
             f"a feed overrides the initializer {frozen[0]!r}, which the artifact holds as a "
             "constant. Leave it out, or export the model with it as a plain input."
         )
+    _blame_the_scales(evaluator, recipe)
     while not evaluator.unverifiable and (fault := _preparation_fault(evaluator, recipe)):
         if recipe.as_written:
             raise VerificationError(
@@ -54,6 +56,13 @@ def inheriting(recipe: Recipe, plain: Prepared, earlier: Evaluation) -> Recipe:
 
     decisions = tuple(filter(carries_over, earlier.recipe.decisions))
     return replace(recipe, baked=earlier.recipe.baked, decisions=decisions)
+
+
+def _blame_the_scales(evaluator: Evaluator, recipe: Recipe) -> None:
+    """And not the feeds, if a quantised source fails on the CPU."""
+    causes = ruinous_scales(evaluator.preparer.prepare(recipe))
+    if causes and evaluator.checks.verify and isinstance(evaluator.baseline.source_run, InputError):
+        raise ModelError(f"{evaluator.job.source.name} fails on the CPU, as {causes[0]}.")
 
 
 def _preparation_fault(evaluator: Evaluator, recipe: Recipe) -> str | None:

@@ -59,6 +59,7 @@ class Qnn:
         weight_bits=8,
         kernel_errors=KERNEL_ERRORS,
         bad_regions=BAD_REGIONS,
+        multiplier_bits=11,
         fixed_ranges={("Sigmoid", 16): (0, 1 - 2**-16), ("Tanh", 16): (-1, 1 - 2**-15)},
     )
     highest_rank, fast_rank = 5, 4

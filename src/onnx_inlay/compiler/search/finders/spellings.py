@@ -12,4 +12,6 @@ def spelt_out(evaluation: Evaluation) -> Iterator[Issue]:
     for rule in library.FUSING:
         if places := [(node,) for node, _ in rewriter.matches([rule], evaluation.prepared, on_npu)]:
             why = "quantising would round each value between its nodes"
-            yield Issue("imprecise", places, why, unchanged(places), worth=Price.NOTHING)
+            yield Issue(
+                "imprecise", places, why, unchanged(places), worth=Price.NOTHING, rule=rule.name
+            )

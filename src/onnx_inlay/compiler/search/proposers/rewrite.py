@@ -27,6 +27,8 @@ def propose(issue: Issue, current: Evaluation) -> Iterator[Recipe]:
     for rule in current.evaluator.rewriter.rules:
         if (only_ranges and not rule.for_range) or (issue.kind == "slow" and not rule.for_speed):
             continue
+        if issue.rule not in (None, rule.name):
+            continue
         offers = current.evaluator.rewriter.offers(
             current.prepared, rule, places, changeable, cause
         )
