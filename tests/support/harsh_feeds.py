@@ -176,23 +176,18 @@ def wrong_on(model, artifact, feeds):
     for (name, feed), (found,) in zip(feeds.items(), actual, strict=True):
         (expected,) = session.run(None, feed)
         is_right = np.isfinite(found).all() and stock.snr([expected], [found]) >= LEAST_DB
-        if np.isfinite(expected).all() and not is_right and is_stable(session, feed, expected):
+        if np.isfinite(expected).all() and not is_right:
             yield name
-
-
-def is_stable(session, feed, expected):
-    """No kernel can be blamed where the CPU loses the answer once its inputs are rounded."""
-    rounded = {n: np.float32(np.float16(v)) for n, v in feed.items() if v.dtype == np.float32}
-    return stock.snr([expected], session.run(None, feed | rounded)) >= LEAST_DB + 10
 
 
 def is_named(trouble, hazards):
     words = {
-        "loud": ("'x'", "activations"),
-        "large areas": ("'area'", "Div"),
+        "loud": ("'x' makes", "'x' or", "'x' is far louder", "activations"),
+        "quiet": ("'x' is far quieter",),
+        "large areas": ("'area' makes", "'area' is far louder", "Div"),
         "masked rows": ("row",),
-        "silent rows": ("falls to its floor",),
-        "large ids": ("'ids' makes", "'ids' or"),
+        "silent rows": ("falls to its floor", "'x' is silent"),
+        "large ids": ("'ids' makes", "'ids' or", "'ids' is in the thousands"),
     }
     return any(word in hazard.condition for word in words.get(trouble, ()) for hazard in hazards)
 

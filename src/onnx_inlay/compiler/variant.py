@@ -20,7 +20,7 @@ from onnx_inlay.compiler.search.finders import finders_for
 from onnx_inlay.compiler.search.issue import Issue
 from onnx_inlay.compiler.search.loop import Search
 from onnx_inlay.compiler.search.repairs import Repairs
-from onnx_inlay.compiler.search.standing import hazards, standing, warning
+from onnx_inlay.compiler.search.standing import hazards, of_levels, standing, warning
 from onnx_inlay.compiler.speed.summary import slowest_parts, with_speed
 from onnx_inlay.errors import CompileError
 from onnx_inlay.isolation import ChildError
@@ -45,6 +45,7 @@ def settle(evaluator: Evaluator, repairs: Repairs, recipe: Recipe, builds: bool)
     best = search.run(recipe)
     left = standing(best, search.left)
     listed = hazards(best, left)
+    listed += of_levels(best) if builds and not evaluator.unverifiable else ()
     plan = build_plan(
         evaluator.job,
         best.target,

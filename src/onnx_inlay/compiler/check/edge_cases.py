@@ -109,7 +109,7 @@ def _large_integers(
 ) -> Iterator[EdgeCase]:
     graph, feed = reference.graph, reference.feeds[0]
     roles = Roles(graph.model.graph)
-    for name in (name for name, value in feed.items() if _is_a_count(roles, name, value)):
+    for name in (name for name, value in feed.items() if is_a_count(roles, name, value)):
         if not (concerned := _computing_with(graph, name, groups)):
             continue
         trials: list[tuple[Sequence[int], str, bool]] = [(_FAR, "in the thousands", True)]
@@ -139,7 +139,7 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind == "i" and value.itemsize >= 4
 
 
-def _is_a_count(roles: Roles, name: str, value: Any) -> bool:
+def is_a_count(roles: Roles, name: str, value: Any) -> bool:
     """An integer input that is neither a mask nor bytes."""
     if not _is_integer(value):
         return False

@@ -4,7 +4,9 @@ import shlex
 from collections.abc import Iterable
 
 from onnx_inlay.artifact.plan import Hazard
+from onnx_inlay.compiler.check.conclusion import lowest
 from onnx_inlay.compiler.check.hazards import overflows
+from onnx_inlay.compiler.check.levels import ruinous_levels
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.issue import Issue
 
@@ -24,6 +26,19 @@ def hazards(best: Evaluation, issues: Iterable[Issue]) -> list[Hazard]:
     for nodes, why in overflows(best.graph, best.cut.on_npu, *facts):
         found[why] = why, nodes
     return [_hazard(best.prepared.user_nodes(nodes), why) for why, nodes in found.values()]
+
+
+def of_levels(best: Evaluation) -> list[Hazard]:
+    """Given such a feed, the search would find the nodes to move."""
+    if (reached := lowest(best.verdicts)) is None:
+        return []
+    found = [*ruinous_levels(best.end_to_end, best.cut.on_npu, reached, best.devices.cpu)]
+    readers = (n for inputs, _ in found for name in inputs for n in best.graph.touching(name))
+    if not (names := best.prepared.user_nodes(readers)):
+        return []
+    conditions = ", or ".join(condition for _, condition in found)
+    why = f"if {conditions}, {best.target.arithmetic.name} may lose the answer"
+    return [Hazard(names, why, "If that can happen, add such a feed to --inputs")]
 
 
 def warning(hazard: Hazard) -> str:
