@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import onnx_inlay as inlay
-from onnx_inlay.compiler.request import read_jobs
+from onnx_inlay.compiler.jobs import read_jobs
 from tests.support.nets import Net
 
 X, Y = np.float32([[1, 2]]), np.int32([[3, 4]])

@@ -8,8 +8,9 @@ import pytest
 import onnx_inlay as inlay
 from onnx_inlay.compiler.compilation import settle
 from onnx_inlay.compiler.execution.devices import open_devices
+from onnx_inlay.compiler.jobs import read_jobs
 from onnx_inlay.compiler.recipe import Move, Reason
-from onnx_inlay.compiler.request import Checks, Policy, read_jobs
+from onnx_inlay.compiler.request import Checks, Policy
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.rewrite.rule import rule
 from onnx_inlay.compiler.search import loop

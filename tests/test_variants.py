@@ -10,7 +10,7 @@ import pytest
 
 import onnx_inlay as inlay
 from onnx_inlay.artifact.manifest import VariantFile
-from onnx_inlay.runtime.variants import variant_for
+from onnx_inlay.runtime.variants import variants_for
 from tests.support import cpu_target, stock
 from tests.support.compiling import CHIP, artifact_of, command
 from tests.support.cpu_target import CpuTarget
@@ -122,7 +122,7 @@ def test_a_variant_from_another_compile_is_neither_served_nor_deleted(tmp_path):
 
 def test_a_fixed_variant_is_chosen_before_a_free_one():
     listed = [VariantFile("free", {"x": [None, 64]}), VariantFile("one", {"x": [1, 64]})]
-    assert [variant_for(feed_of(batch), listed) for batch in (1, 2)] == [1, 0]
+    assert [variants_for(feed_of(batch), listed)[0] for batch in (1, 2)] == [1, 0]
 
 
 @pytest.mark.usefixtures("in_process")

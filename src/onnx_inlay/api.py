@@ -12,16 +12,15 @@ from onnx_inlay.artifact.publishing import refuse_overwriting, staged_model
 from onnx_inlay.compiler import compilation
 from onnx_inlay.compiler.check_artifact import check_artifact, combined
 from onnx_inlay.compiler.execution.devices import Progress, open_devices
+from onnx_inlay.compiler.jobs import read_jobs, read_jobs_of, read_original
 from onnx_inlay.compiler.request import (
     Checks,
     Packaging,
     Policy,
-    read_jobs,
-    read_jobs_of,
-    read_original,
 )
 from onnx_inlay.compiler.user_metric import Metric, read_metric
 from onnx_inlay.errors import ArtifactError, InputError
+from onnx_inlay.feeds.bounds import UpTo
 from onnx_inlay.feeds.given import Inputs
 from onnx_inlay.feeds.variants import Dims
 from onnx_inlay.formats.source import Source, StrPath
@@ -49,6 +48,8 @@ def plan(
     attention: Literal["cpu", "npu"] = "cpu",
     speed: Literal["tune", "estimate", "off"] = "off",
     quantize: Quantize | None = None,
+    up_to: UpTo | None = None,
+    keep_output: str | Sequence[str] = (),
     timeout: float = 600,
     cache: bool | StrPath = True,
     progress: Progress | None = None,
@@ -57,12 +58,24 @@ def plan(
 
     The arguments are those of `compile`.
     """
-    pins = [cpu] if isinstance(cpu, str) else cpu
-    policy = Policy(pins, max_partitions, keep_idle, rewrite, speed, quantize)
+    policy = Policy(_listed(cpu), max_partitions, keep_idle, rewrite, speed, quantize)
     report, target = progress or _silent, _placing_attention(target, attention)
-    decoder = _decoder(model, None, None, dims or shapes or inputs or const or quantize)
+    decoder = _decoder(
+        model, None, None, dims or shapes or inputs or const or quantize or up_to or keep_output
+    )
     variants = (
-        [] if decoder else read_jobs(model, dims, shapes, inputs, const, calibrates=bool(quantize))
+        []
+        if decoder
+        else read_jobs(
+            model,
+            dims,
+            shapes,
+            inputs,
+            const,
+            calibrates=bool(quantize),
+            up_to=up_to,
+            outputs=_listed(keep_output),
+        )
     )
     with open_devices(target, cache, timeout, 1) as devices, devices.store.scratch() as scratch:
         variants = static_jobs(decoder, scratch, devices, report) if decoder else variants
@@ -86,6 +99,8 @@ def compile(
     attention: Literal["cpu", "npu"] = "cpu",
     speed: Literal["tune", "estimate", "off"] = "tune",
     quantize: Quantize | None = None,
+    up_to: UpTo | None = None,
+    keep_output: str | Sequence[str] = (),
     verify: bool = True,
     min_snr: float | None = None,
     metric: Metric | str | None = None,
@@ -123,6 +138,9 @@ def compile(
         attention: Where GroupQueryAttention with a cache runs.
         speed: "estimate" gives the NPU's estimated time, and "tune" also rewrites what is slow.
         quantize: Calibrate on `inputs`. "auto" is the fastest precision that is accurate enough.
+        up_to: The most for a free dimension, or for the size that arises at a node. The artifact
+            takes any size up to that. A list makes one variant each.
+        keep_output: The outputs to keep, if not all.
         verify: Compare each partition and the finished artifact with the CPU.
         min_snr: Demand this many decibels of each output.
         metric: A function of a feed, the float outputs and the artifact's, or "FILE.py:FUNCTION".
@@ -142,8 +160,7 @@ def compile(
         cache: Keep built pieces for later compiles. True, False or a folder.
         progress: Called with a step's name, and how many of how many parts of it are done.
     """
-    pins = [cpu] if isinstance(cpu, str) else cpu
-    policy = Policy(pins, max_partitions, keep_idle, rewrite, speed, quantize)
+    policy = Policy(_listed(cpu), max_partitions, keep_idle, rewrite, speed, quantize)
     report, target = progress or _silent, _placing_attention(target, attention)
     output, packaging = Path(output), Packaging(share_weights, embed)
     graph = Path(save_graph) if save_graph else None
@@ -155,7 +172,7 @@ def compile(
     if quantize and reference:
         raise InputError("with --quantize the model is its own reference. Drop --reference.")
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs
-    for_a_file = dims or shapes or inputs or const or quantize or reference
+    for_a_file = dims or shapes or inputs or const or quantize or up_to or keep_output or reference
     if decoder := _decoder(model, context, prompt_chunk, for_a_file):
         refuse_overwriting(output, [decoder.folder])
         refuse_overwriting(graph or output, [decoder.model])
@@ -167,7 +184,16 @@ def compile(
                 decoder, path, graph, (policy, checks, packaging), devices, report
             )
 
-    variants = read_jobs(model, dims, shapes, inputs, const, calibrates=bool(quantize))
+    variants = read_jobs(
+        model,
+        dims,
+        shapes,
+        inputs,
+        const,
+        calibrates=bool(quantize),
+        up_to=up_to,
+        outputs=_listed(keep_output),
+    )
     original = read_original(reference, variants[0])
     read = [*variants[0].files, *(original.files if original else ())]
     for each in filter(None, [output, graph]):
@@ -201,11 +227,10 @@ def verify(
     The result's `status` is "verified", "inconclusive" or "failed". The keywords are `compile`'s.
     """
     first = Source.from_file(artifact)
-    manifest, placed = _stored(first)
+    manifest, _ = _stored(first)
     others = (Source.from_file(Path(artifact).with_name(v.file)) for v in manifest.variants[1:])
-    pairs = read_jobs_of(
-        [first, *map(manifest.check_variant, others)], source, inputs, placed.constants
-    )
+    variants = [first, *map(manifest.check_variant, others)]
+    pairs = read_jobs_of([(each, _stored(each)[1]) for each in variants], source, inputs)
     original = read_original(reference, pairs[0][1])
     checks = Checks(True, original=original, metric=read_metric(metric), min_metric=min_metric)
     target = target_named(manifest.target, manifest.soc, manifest.options)
@@ -240,7 +265,7 @@ def _decoder(
     if for_a_file:
         raise InputError(
             "a genai folder takes --context and --prompt-chunk, and no --dim, --shape, --inputs, "
-            "--const, --quantize or --reference."
+            "--const, --quantize, --up-to, --keep-output or --reference."
         )
     return read_decoder(Path(model), context, chunk)
 
@@ -251,6 +276,10 @@ def _placing_attention(target: Target, attention: str) -> Target:
     if attention == "npu" and isinstance(target, ServesChat):
         return target.with_attention()
     return target
+
+
+def _listed(names: str | Sequence[str]) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
 
 
 def _silent(_step: str, _done: int, _total: int) -> None:

@@ -41,6 +41,8 @@ class Manifest(NamedTuple):
     """The provider's, as it was built."""
     family: str | None = None
     """A digest that only the variants of one compile have in common."""
+    bounds: Mapping[str, int] = {}
+    """The most for some free dimensions, and for the sizes that arise at some nodes."""
 
     def dumps(self) -> str:
         target = {"name": self.target, "soc": self.soc, "sdk_version": self.sdk_version}
@@ -50,6 +52,7 @@ class Manifest(NamedTuple):
             "target": target | {"options": dict(self.options)},
             "files": files,
             "contexts": self.contexts,
+            "bounds": dict(self.bounds),
         }
         variants = [variant._asdict() for variant in self.variants]
         return json.dumps(
@@ -74,7 +77,8 @@ class Manifest(NamedTuple):
                 raise ValueError("a variant is in another folder")
             options = dict(record["target"].get("options", {}))
             rest = int(record["contexts"]), variants, bool(record.get("shared")), options
-            return cls(target[0], target[1], target[2], files, *rest, record.get("family"))
+            bounds = {str(name): int(most) for name, most in record.get("bounds", {}).items()}
+            return cls(target[0], target[1], target[2], files, *rest, record.get("family"), bounds)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise ArtifactError(
                 f"{name} has a damaged artifact record. Compile it again."

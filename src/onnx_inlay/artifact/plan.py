@@ -254,6 +254,10 @@ class Plan:
     """Quantised nodes that the NPU runs in float."""
     speed: Speed | None = None
     precision: Precision | None = None
+    bounds: dict[str, int] = field(default_factory=dict)
+    """Those of `--up-to`, and of the dimensions that follow them."""
+    kept_outputs: list[str] = field(default_factory=list)
+    """Empty if it has all of the source's."""
     npu_share: float = field(init=False)
     """Of the estimated compute, from 0 to 1."""
 

@@ -11,7 +11,10 @@ import click
 from onnx_inlay.errors import InputError
 
 _FLAG_FORMS: dict[str, Callable[[Any], object]] = {
-    "dims": lambda sizes: ",".join(map(str, sizes)) if isinstance(sizes, list) else sizes,
+    **dict.fromkeys(
+        ("dims", "up_to"),
+        lambda sizes: ",".join(map(str, sizes)) if isinstance(sizes, list) else sizes,
+    ),
     "shapes": lambda sizes: "x".join(map(str, sizes)) if isinstance(sizes, list) else sizes,
     "const": str,
     "options": lambda value: int(value) if isinstance(value, bool) else value,

@@ -100,6 +100,16 @@ def planning(command: _Command) -> _Command:
             metavar="INPUT=1x3x224",
             help="Fix an input's whole shape.",
         ),
+        click.option(
+            "--up-to",
+            multiple=True,
+            callback=_dims,
+            metavar="NAME=N",
+            help="Take any size up to N. NAME is a dimension, or the node where a size arises.",
+        ),
+        click.option(
+            "--keep-output", multiple=True, metavar="NAME", help="Leave out the other outputs."
+        ),
         feeds,
         click.option(
             "--quantize",

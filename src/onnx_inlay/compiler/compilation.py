@@ -12,6 +12,9 @@ from onnx_inlay.compiler.emit.assembly import Part, assemble, store_plan
 from onnx_inlay.compiler.emit.saved_graph import save_graph
 from onnx_inlay.compiler.emit.sharing import share_weights
 from onnx_inlay.compiler.execution.devices import Devices, Progress
+from onnx_inlay.compiler.padding.lengths import at_several_lengths, within_bounds
+from onnx_inlay.compiler.prepare.prepared import Preparer
+from onnx_inlay.compiler.recipe import Recipe
 from onnx_inlay.compiler.request import Checks, Job, Packaging, Policy
 from onnx_inlay.compiler.search.evaluation import Evaluator
 from onnx_inlay.compiler.search.opening import inheriting, opening_recipe
@@ -33,7 +36,7 @@ def settle(
     for job in jobs:
         if jobs[1:]:
             progress(f"variant {len(done) + 1} of {len(jobs)}", 0, 1)
-        evaluator = Evaluator(job, policy, checks, devices, progress)
+        evaluator = _evaluator(job, policy, checks, devices, progress)
         if policy.quantize:
             done.append(quantised_variant.settle(evaluator, builds))
             continue
@@ -44,6 +47,22 @@ def settle(
     return done
 
 
+def _evaluator(
+    job: Job, policy: Policy, checks: Checks, devices: Devices, progress: Progress
+) -> Evaluator:
+    if not job.sizes.bounds:
+        return Evaluator(job, policy, checks, devices, progress)
+    progress("padding", 0, 1)
+    job = at_several_lengths(job, devices.cpu)
+    preparer = Preparer(job, devices.store, devices.cpu)
+    padded = preparer.prepare(preparer.workable(Recipe(job.sizes))).graph
+    evaluator = Evaluator(
+        within_bounds(job, padded, devices.cpu), policy, checks, devices, progress
+    )
+    evaluator.preparer = preparer
+    return evaluator
+
+
 def package(
     done: Sequence[Variant], path: Path, packaging: Packaging, devices: Devices, progress: Progress
 ) -> list[Plan]:
@@ -51,7 +70,10 @@ def package(
     paths = variant_paths(done, path)
     plans = listed(done, [each.name for each in paths])
     best = (one.evaluation for one in done)
-    parts = [Part(one.cut, one.built, each) for one, each in zip(best, paths, strict=True)]
+    parts = [
+        Part(one.cut, one.built, each, one.recipe.sizes.bounds)
+        for one, each in zip(best, paths, strict=True)
+    ]
     with devices.store.scratch() as scratch:
         if packaging.share_weights and any(part.built for part in parts):
             progress("building the variants over one set of weights", 0, 1)
@@ -78,7 +100,7 @@ def listed(done: Sequence[Variant], files: Sequence[str | None]) -> list[Plan]:
     """Each plan, with the list of all the variants if there are several."""
     variants = [
         record.Variant(
-            one.plan.dims,
+            one.plan.dims | one.plan.bounds,
             file,
             len(one.plan.npu_partitions),
             one.plan.npu_share,
@@ -92,7 +114,7 @@ def listed(done: Sequence[Variant], files: Sequence[str | None]) -> list[Plan]:
 
 def variant_paths(done: Sequence[Variant], first: Path) -> list[Path]:
     """Named after the dimensions that tell them apart, or else by number."""
-    named = [one.plan.dims for one in done]
+    named = [one.plan.dims | one.plan.bounds for one in done]
     telling = [dim for dim in named[0] if len({dims.get(dim) for dims in named}) > 1]
     labels = [".".join(f"{dim}-{dims.get(dim)}" for dim in telling) for dims in named]
     if len(set(labels)) < len(labels) or not all(re.fullmatch(r"[\w.-]{1,80}", x) for x in labels):

@@ -1,15 +1,13 @@
 """Compile one variant with `--quantize`: fit its graph, calibrate, choose precisions, and build."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.compiler import variant
 from onnx_inlay.compiler.check.conclusion import against_the_float_model
-from onnx_inlay.compiler.check.end_to_end import run_artifact
 from onnx_inlay.compiler.check.fidelity import Fidelity, Yardstick
-from onnx_inlay.compiler.emit.assembly import Part, assemble
 from onnx_inlay.compiler.emit.plan_builder import rewrite_rows
 from onnx_inlay.compiler.quantize import operands
 from onnx_inlay.compiler.quantize.calibration import calibrate
@@ -29,6 +27,7 @@ from onnx_inlay.errors import InputError, ModelError, VerificationError
 from onnx_inlay.feeds.given import Given
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.sessions import Feed
 
 _HELD_OUT, _MOST_HELD_OUT = 5, 8
 """One feed in this many is not calibrated on. Each takes a run of the emulator."""
@@ -43,7 +42,7 @@ def settle(evaluator: Evaluator, builds: bool) -> Variant:
         graph, feeds = fit.graph, [each.read() for each in held_out]
         arithmetic = devices.npu.target.arithmetic
         yardstick = Yardstick(job, graph, feeds, devices.cpu, arithmetic, checks.metric)
-        quantiser = _calibrated(fit, calibrating, evaluator)
+        quantiser = _calibrated(fit, [each.read for each in calibrating], evaluator)
         chooser = Chooser(evaluator, fit, floating, quantiser, yardstick)
         trials = chooser.trials(asked)
         chosen, built, found = _first_to_hold(
@@ -96,13 +95,18 @@ def _refuse_all_but_float32(plain: Evaluation, job: Job) -> None:
         )
 
 
-def _calibrated(fit: Evaluation, samples: Sequence[Given], evaluator: Evaluator) -> Quantiser:
+def _calibrated(
+    fit: Evaluation, samples: list[Callable[[], Feed]], evaluator: Evaluator
+) -> Quantiser:
     graph, devices = fit.graph, evaluator.devices
     pinned = {node for pin in fit.pins for node in graph.named(pin.nodes)}
     nodes = [node for node in operands.quantisable(graph) if node in fit.cut.on_npu - pinned]
     progress = partial(evaluator.progress, "calibrating")
+    job = evaluator.job
+    extremes = job.feeds[-3:] if job.sizes.bounded_dims else ()  # the shortest to the longest
+    samples = [*samples, *(partial(dict, feed) for feed in extremes)]
     try:
-        found = calibrate(graph, nodes, [each.read for each in samples], devices.cpu, progress)
+        found = calibrate(graph, nodes, samples, devices.cpu, progress)
     except ChildError as error:
         raise InputError(
             f"{evaluator.job.source.name} fails on the CPU with one of the feeds: "
@@ -142,15 +146,11 @@ def _built(trial: Trial, evaluator: Evaluator, builds: bool) -> Variant:
 
 def _on_the_npu(built: Evaluation, yardstick: Yardstick) -> Fidelity:
     built.progress("running the artifact on the held-out feeds", 0, 1)
-    with built.devices.store.scratch() as scratch:
-        assemble([Part(built.cut, built.built, path := scratch / "model.onnx")], built.devices)
-        try:
-            outputs = run_artifact(path, yardstick.feeds, built.devices, bool(built.built))
-        except ChildError as error:
-            raise VerificationError(
-                f"the artifact fails on a held-out feed: {plain_message(error)}. "
-                "Compile it with that feed first, and without --quantize, to find the cause."
-            ) from None
+    if isinstance(outputs := built.run(yardstick.feeds), ChildError):
+        raise VerificationError(
+            f"the artifact fails on a held-out feed: {plain_message(outputs)}. "
+            "Compile it with that feed first, and without --quantize, to find the cause."
+        )
     return yardstick.of(outputs)
 
 

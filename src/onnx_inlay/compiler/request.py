@@ -1,34 +1,19 @@
 """What the caller asked for, read and checked before any work starts."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from onnx_inlay.artifact.manifest import MANIFEST_KEY
 from onnx_inlay.artifact.plan import Plan, Verification
-from onnx_inlay.artifact.publishing import files_of
 from onnx_inlay.compiler.user_metric import Metric
 from onnx_inlay.errors import CompileError, InputError, ModelError, VerificationError
-from onnx_inlay.feeds.constants import freeze_inputs, read_constants
-from onnx_inlay.feeds.given import Given, Inputs, given_feeds, paths_in
-from onnx_inlay.feeds.interface import DYNAMIC, Input, Sizes, fits, inputs_of, show_shape
-from onnx_inlay.feeds.variants import Dims, choices, resized
-from onnx_inlay.formats import schema
-from onnx_inlay.formats.names import name_uniquely
+from onnx_inlay.feeds.given import Given
+from onnx_inlay.feeds.interface import Sizes
 from onnx_inlay.formats.schema import ModelProto
-from onnx_inlay.formats.source import Skeleton, Source, StrPath
+from onnx_inlay.formats.source import Skeleton, Source
 from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.storage.stamps import Stamp, stamp
-
-_MOST_BORROWED = 4
-"""Feeds. Each is held again at every size."""
-_MOST_CHECKED = 2
-"""Of the feeds to calibrate on, those with which each part of the artifact is checked."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +36,12 @@ class Job:
     """For a variant that no feed fits: those of other sizes, repeated or cropped, with labels."""
     samples: Sequence[Given] = ()
     """To calibrate on. `feeds` then holds only the first few."""
+    kept_outputs: Sequence[str] = ()
+    """Empty if `model` has all of the source's."""
+    probes: Sequence[Feed] = ()
+    """With bounds: a feed at them, a typical one, and some of other lengths."""
+    is_seeded: bool = False
+    """Have `skeleton`'s random nodes a seed? The artifact is then checked with the same."""
 
     def refuse_changed_files(self) -> None:
         if any(stamp(path) != before for path, before in self.stamps.items()):
@@ -169,117 +160,3 @@ class Checks:
             f"--min-share {self.min_share:g} is not met, as the NPU takes {reached:g} of the "
             f"compute.{first} `inlay explain` shows the whole plan."
         )
-
-
-def read_jobs(
-    path: StrPath,
-    dims: Dims | None,
-    shapes: Mapping[str, Sequence[int | str]] | None,
-    inputs: Inputs | None,
-    const: Mapping[str, Any] | None = None,
-    *,
-    calibrates: bool = False,
-) -> list[Job]:
-    """One for each variant."""
-    source = Source.from_file(path)
-    assert source.path is not None
-    stamps = {source.path: stamp(source.path)}
-    stamps |= {file: stamp(file) for file in source.external_files.values()}
-    skeleton = source.skeleton()
-    model = schema.parse(skeleton.model, source.name)
-    compiled = any(node.op_type == "EPContext" for node in model.graph.node)
-    if compiled or MANIFEST_KEY in source.outline.metadata:
-        raise ModelError(f"{source.name} is compiled already. Give the model it was made from.")
-    name_uniquely(model.graph)
-    declared = inputs_of(model.graph)
-    constants = read_constants(const or {}, declared)
-    freeze_inputs(model, constants)
-    skeleton = skeleton._replace(model=model.SerializeToString())
-    given = given_feeds(inputs, declared, constants, hollow=calibrates)
-    if calibrates and not given:
-        raise InputError(
-            "--quantize needs real inputs to calibrate on. Pass --inputs with a folder of "
-            "several dozen .npz files."
-        )
-    files = [*paths_in(inputs), *files_of(source)]
-    all_feeds = [one.feed for one in given]
-    jobs = []
-    for sizes, own in choices(inputs_of(model.graph), dims or {}, shapes or {}, all_feeds):
-        fitting = [given[n] for n in own]
-        others = [] if own else [_resized(one, sizes) for one in given]
-        checked = fitting[: _MOST_CHECKED if calibrates else None]
-        feeds, labels = [one.read() for one in checked], [one.label for one in checked]
-        notes = [*dict.fromkeys(note for one in fitting for note in one.notes)]
-        notes += _overruled(dims or {}, shapes or {}, declared)
-        read = files, constants, stamps, notes
-        borrowed = [(one.label, one.read()) for one in others[:_MOST_BORROWED]]
-        samples = (fitting or others) if calibrates else ()
-        jobs.append(Job(source, skeleton, model, sizes, feeds, labels, *read, borrowed, samples))
-    return jobs
-
-
-def _resized(given: Given, sizes: Sizes) -> Given:
-    read = partial(_read_resized, given.read, sizes)
-    return given._replace(label=f"{given.label}, resized", read=read)
-
-
-def _read_resized(read: Callable[[], Feed], sizes: Sizes) -> Feed:
-    return resized(read(), sizes)
-
-
-def _overruled(dims: Dims, shaped: Collection[str], declared: Sequence[Input]) -> list[str]:
-    return [
-        f"--dim and --shape both give {name!r} of input {value.name!r}, and --shape wins."
-        for value in declared
-        for name in dims
-        if value.name in shaped and name in (value.shape or ())
-    ]
-
-
-def read_original(path: StrPath | None, job: Job) -> Job | None:
-    return None if path is None else read_jobs(path, None, None, None, job.constants)[0]
-
-
-def read_jobs_of(
-    artifacts: Sequence[Source], path: StrPath, inputs: Inputs | None, const: Mapping[str, Any]
-) -> list[tuple[Source, Job]]:
-    """Pair each variant with the source at its sizes. Given feeds, only those that they fit."""
-    fed = read_jobs(path, None, None, inputs, const)
-    pairs = []
-    for artifact in artifacts:
-        shapes = _compiled_shapes(artifact, fed[0])
-        job = read_jobs(path, None, shapes, None, const)[0]
-        fitting = [other for other in fed if other.feeds and _fit(other.feeds[0], job.sizes)]
-        for other in fitting:
-            feeds, labels = job.feeds + other.feeds, job.feed_labels + other.feed_labels
-            job = replace(job, feeds=feeds, feed_labels=labels, notes=other.notes)
-        if job.feeds or not fed[0].feeds:
-            pairs.append((artifact, job))
-    for job in (job for job in fed if job.feeds):
-        if not any(_fit(job.feeds[0], paired.sizes) for _, paired in pairs):
-            given = ", ".join(f"{n!r} {show_shape(shape)}" for n, shape in job.sizes.shapes.items())
-            raise InputError(
-                f"{artifacts[0].name} is not compiled for {given}, as {job.feed_labels[0]} has. "
-                "Give a feed of a compiled size."
-            )
-    return pairs
-
-
-def _fit(feed: Feed, sizes: Sizes) -> bool:
-    return all(fits(np.shape(feed[name]), shape) for name, shape in sizes.shapes.items())
-
-
-def _compiled_shapes(artifact: Source, job: Job) -> dict[str, list[int | str]]:
-    compiled = schema.parse(artifact.skeleton().model, artifact.name).graph
-    source = job.model.graph
-    takes, gives = ({v.name for v in inputs_of(g) if v.required} for g in (compiled, source))
-    if takes != gives or [v.name for v in compiled.output] != [v.name for v in source.output]:
-        raise InputError(
-            f"{artifact.name} and {job.source.name} have different inputs or outputs. "
-            "Give the model that the artifact was compiled from."
-        )
-    return {
-        value.name: [size if isinstance(size, int) else DYNAMIC for size in value.shape]
-        for value in inputs_of(compiled)
-        if value.required and value.element and value.shape is not None
-    }

@@ -23,6 +23,7 @@ from onnx_inlay.compiler.search.repairs import Repairs
 from onnx_inlay.compiler.search.standing import hazards, of_levels, standing, warning
 from onnx_inlay.compiler.speed.summary import slowest_parts, with_speed
 from onnx_inlay.errors import CompileError
+from onnx_inlay.feeds.interface import inputs_of
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.targets.abilities import Advises, Estimates
@@ -118,7 +119,7 @@ def _warnings(best: Evaluation, left: list[Issue]) -> list[str]:
     warnings = [*dict.fromkeys(issue.note for issue in left if issue.note)]
     cure = "pin them with --cpu" if evaluator.policy.rewrite else "drop --no-rewrite"
     warnings += ranges.warnings(cut, evaluator.baseline.known_ranges, best.target.arithmetic, cure)
-    warnings += reasons.frozen_caches(graph)
+    warnings += reasons.frozen_caches(graph, inputs_of(evaluator.job.model.graph))
     return warnings + [
         f"the plugin does not seem to know the option {name!r}. Check its spelling."
         for name in (best.target.unknown_options() if isinstance(best.target, Advises) else ())

@@ -34,6 +34,30 @@ class Sizes(NamedTuple):
     named: dict[str, int]
     undecided: list[str]
     """Inputs with a dimension that is neither fixed nor free on purpose."""
+    bounds: tuple[tuple[str, int], ...] = ()
+    """The most for a dimension that stays free, or for the size that arises at a node."""
+
+    @property
+    def bounded_dims(self) -> dict[str, int]:
+        free = {size for shape in self.shapes.values() for size in shape or ()}
+        return {name: bound for name, bound in self.bounds if name in free}
+
+    @property
+    def bounded_inputs(self) -> list[str]:
+        return [
+            name for name, shape in self.shapes.items() if self.bounded_dims.keys() & (shape or ())
+        ]
+
+    def at(self, lengths: Mapping[str, int]) -> "Sizes":
+        """With these free dimensions fixed."""
+        shapes = {
+            name: shape
+            and tuple(
+                lengths.get(str(size), size) if isinstance(size, str) else size for size in shape
+            )
+            for name, shape in self.shapes.items()
+        }
+        return self._replace(shapes=shapes)
 
 
 def show_shape(shape: Shape | None) -> str:
@@ -113,7 +137,7 @@ def settle(
         if misfit := [found for found in fed if not fits(found, shape)]:
             raise InputError(
                 f"input {name!r} is compiled as {show_shape(shape)}, but a feed has "
-                f"{show_shape(misfit[0])}. Make them agree, or pass --dim NAME={DYNAMIC}."
+                f"{show_shape(misfit[0])}. Make them agree, or pass --up-to NAME=N."
             )
     only = {free: sizes.pop() for free, sizes in seen.items() if len(sizes) == 1}
     return Sizes(settled, {k: v for k, v in only.items() if isinstance(v, int)}, undecided)
@@ -133,7 +157,7 @@ def free_dimension_error(sizes: Sizes) -> InputError:
     return InputError(
         f"the NPU needs fixed shapes, and these inputs have free dimensions: {listed}. "
         f"Pass {' '.join(flags)} with a size for each N, or --inputs sample.npz. "
-        f"Write `{DYNAMIC}` for an N that must stay free: the nodes it reaches run on the CPU."
+        "For a length that varies, write --up-to in place of --dim, with the largest as N."
     )
 
 

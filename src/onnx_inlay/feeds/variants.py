@@ -27,7 +27,7 @@ def choices(
     """One for each entry of the lists in `dims`, and for each size among the feeds that fit it."""
     found: list[Choice] = []
     misfits: dict[int, InputError] = {}
-    for row in _rows(dims):
+    for row in rows(dims):
         fitting: list[Choice] = []
         for position, feed in enumerate(feeds):
             try:
@@ -52,7 +52,7 @@ def resized(feed: Feed, sizes: Sizes) -> Feed:
     return changed
 
 
-def _rows(dims: Dims) -> list[dict[str, Any]]:
+def rows(dims: Dims) -> list[dict[str, Any]]:
     lists = {
         name: np.asarray(sizes, object).tolist() for name, sizes in dims.items() if np.ndim(sizes)
     }
@@ -60,8 +60,10 @@ def _rows(dims: Dims) -> list[dict[str, Any]]:
     if len(lengths) > 1 or 0 in lengths:
         given = ", ".join(f"{len(sizes)} for {name}" for name, sizes in lists.items())
         raise InputError(f"lists of sizes go together, and these have {given}. Give each as many.")
-    rows = range(max(lengths, default=1))
-    return [{**dims, **{n: sizes[row % len(sizes)] for n, sizes in lists.items()}} for row in rows]
+    numbers = range(max(lengths, default=1))
+    return [
+        {**dims, **{n: sizes[row % len(sizes)] for n, sizes in lists.items()}} for row in numbers
+    ]
 
 
 def _add(found: list[Choice], new: Choice) -> None:

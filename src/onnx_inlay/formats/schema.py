@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from google.protobuf.message import DecodeError
 
 from onnx_inlay.errors import ModelError
-from onnx_inlay.formats.elements import element_of
+from onnx_inlay.formats.elements import ELEMENTS, element_of
 
 if TYPE_CHECKING or "onnx" in sys.modules or hasattr(sys, "frozen"):  # that has no source files
     from onnx import onnx_ml_pb2 as _generated
@@ -90,6 +90,19 @@ def make_node(
 def make_tensor(name: str, array: Any) -> TensorProto:
     element = element_of(array.dtype.name)
     return TensorProto(name=name, data_type=element, dims=array.shape, raw_data=array.tobytes())
+
+
+def array_of(tensor: TensorProto) -> Any:
+    """Of a tensor of plain numbers that holds its own data."""
+    import numpy as np
+
+    dtype = np.dtype(ELEMENTS[tensor.data_type].numpy)
+    if tensor.raw_data:
+        return np.frombuffer(tensor.raw_data, dtype).reshape(tensor.dims)
+    if dtype == np.float16:
+        return np.array(tensor.int32_data, np.uint16).view(dtype).reshape(tensor.dims)
+    integers = tensor.int32_data or tensor.int64_data or tensor.uint64_data
+    return np.array(tensor.float_data or tensor.double_data or integers, dtype).reshape(tensor.dims)
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

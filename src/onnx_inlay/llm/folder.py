@@ -13,7 +13,8 @@ from onnx_inlay.artifact.publishing import files_of
 from onnx_inlay.compiler import compilation
 from onnx_inlay.compiler.check import metrics
 from onnx_inlay.compiler.execution.devices import Devices, Progress
-from onnx_inlay.compiler.request import Checks, Job, Packaging, Policy, read_jobs
+from onnx_inlay.compiler.jobs import read_jobs
+from onnx_inlay.compiler.request import Checks, Job, Packaging, Policy
 from onnx_inlay.errors import ModelError, TargetError, VerificationError
 from onnx_inlay.formats.source import Source
 from onnx_inlay.isolation import ChildError

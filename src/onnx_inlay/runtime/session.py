@@ -1,14 +1,15 @@
 """A replacement for `onnxruntime.InferenceSession` that uses weights where they lie."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
+from onnx_inlay.artifact.bounds import exceeded_in
 from onnx_inlay.artifact.manifest import Manifest, VariantFile
-from onnx_inlay.errors import InlayError, ModelError
+from onnx_inlay.errors import InlayError, InputError, ModelError
 from onnx_inlay.forking import no_forking
 from onnx_inlay.formats.source import Source, StrPath
 from onnx_inlay.ort.sessions import CONTEXT_PATH, WEIGHTS_FOLDER, StockSession
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from onnx_inlay.runtime.report import MemoryReport
 
 Providers = Sequence[str | tuple[str, dict[Any, Any]]]
+_RAISE_THE_BOUND = "Shorten the input, or compile it again with a larger --up-to."
 
 
 class InferenceSession(ForkAwareSession):
@@ -68,6 +70,7 @@ class InferenceSession(ForkAwareSession):
         self._loaded: Loaded | None = None
         self._borrow = True
         self._variants: list[tuple[VariantFile, InferenceSession | None]] = []
+        self._bounds: Mapping[str, int] = {}
         base_dir = base_dir or entry(sess_options, WEIGHTS_FOLDER) or None
         if isinstance(path_or_bytes, str | os.PathLike):
             self._source = Source.from_file(path_or_bytes, base_dir)
@@ -99,8 +102,17 @@ class InferenceSession(ForkAwareSession):
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
         """As stock's. The first run also hands back the scratch memory that packing left."""
-        if (variant := self._variant_for(input_feed)) is not self:
-            return variant.run(output_names, input_feed, run_options)
+        if not (self._variants or self._bounds):
+            return self._run(output_names, input_feed, run_options)
+        for variant in self._variants_for(input_feed):
+            try:
+                return variant._run(output_names, input_feed, run_options)
+            except Exception as error:  # a size that the data decide shows only in a run
+                if not (excess := exceeded_in(error)):
+                    raise
+        raise InputError(f"{excess}. {_RAISE_THE_BOUND}")
+
+    def _run(self, output_names: Any, input_feed: Any, run_options: Any) -> Any:
         if self._arena_is_stale and run_options is None:
             # Later runs get one planned block, so what the arena holds by then is never used again.
             self._arena_is_stale, run_options = False, ort.RunOptions()
@@ -128,26 +140,34 @@ class InferenceSession(ForkAwareSession):
     def run_with_ort_values(
         self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
     ) -> Any:
-        variant = self._variant_for(input_dict_ort_values)
+        variant = self._variants_for(input_dict_ort_values)[0]
         return StockSession.run_with_ort_values(
             variant, output_names, input_dict_ort_values, run_options
         )
 
     def run_async(self, output_names: Any, input_feed: Any, *args: Any, **kwargs: Any) -> Any:
-        variant = self._variant_for(input_feed)
+        variant = self._variants_for(input_feed)[0]
         return StockSession.run_async(variant, output_names, input_feed, *args, **kwargs)
 
-    def _variant_for(self, feed: Any) -> "InferenceSession":
-        if not self._variants:
-            return self
-        from onnx_inlay.runtime.variants import variant_for
+    def _variants_for(self, feed: Any) -> list["InferenceSession"]:
+        """Those that take a feed, the one with the least padding first."""
+        if not (self._variants or self._bounds):
+            return [self]
+        from onnx_inlay.runtime.variants import beyond_bounds, variants_for
 
-        index = variant_for(feed, [listed for listed, _ in self._variants])
-        return self._variants[index][1] or self
+        listed = [variant for variant, _ in self._variants]
+        indices = variants_for(feed, listed) if listed else ()
+        fitting = [self._variants[index][1] or self for index in indices] or [self]
+        fitting.sort(key=lambda variant: sum(variant._bounds.values()))
+        excesses = [beyond_bounds(feed, each.get_inputs(), each._bounds) for each in fitting]
+        if all(excesses):
+            raise InputError(f"{excesses[-1]}. {_RAISE_THE_BOUND}")
+        return [each for each, excess in zip(fitting, excesses, strict=True) if not excess]
 
     def _open_variants(self, record: str, providers: Any, provider_options: Any) -> None:
         """All at once, so that they are from one compile whatever happens to the folder later."""
         manifest, folder = Manifest.loads(record, self._source.name), self._source.folder
+        self._bounds = manifest.bounds
         if manifest.variants and folder is not None:
             given = self._sess_options_initial, providers, provider_options
             others = [

@@ -3,17 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from onnx_inlay.artifact.bounds import over_its_bound
 from onnx_inlay.artifact.manifest import VariantFile
 from onnx_inlay.errors import InputError
 
 
-def variant_for(feed: Mapping[str, Any], variants: Sequence[VariantFile]) -> int:
+def variants_for(feed: Mapping[str, Any], variants: Sequence[VariantFile]) -> list[int]:
+    """Those whose shapes fit, the ones with the fewest free sizes first."""
     shapes = {name: _shape(value) for name, value in feed.items()}
-    for index, variant in sorted(enumerate(variants), key=lambda pair: _free_sizes(pair[1])):
-        if all(
-            _fits(shapes[name], shape) for name, shape in variant.shapes.items() if name in shapes
-        ):
-            return index
+    fitting = [
+        index
+        for index, variant in sorted(enumerate(variants), key=lambda pair: _free_sizes(pair[1]))
+        if all(_fits(shapes.get(name), shape) for name, shape in variant.shapes.items())
+    ]
+    if fitting:
+        return fitting
     # The inputs that every variant would take are not the trouble.
     shown = [
         n
@@ -25,6 +29,17 @@ def variant_for(feed: Mapping[str, Any], variants: Sequence[VariantFile]) -> int
         f"no variant takes {_show(shapes, shown)}. There are: {sizes}. "
         "Pad the feed to one of those, or compile this size too."
     )
+
+
+def beyond_bounds(
+    feed: Mapping[str, Any], inputs: Sequence[Any], bounds: Mapping[str, int]
+) -> str | None:
+    """`inputs` are a session's."""
+    for value in (value for value in inputs if value.name in feed):
+        for dim, size in zip(value.shape, _shape(feed[value.name]), strict=False):
+            if size > bounds.get(dim, size):
+                return f"{over_its_bound(dim, bounds[dim])}, as {value.name!r} has {size}"
+    return None
 
 
 def _free_sizes(variant: VariantFile) -> int:

@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from onnx_inlay.compiler.check.noise_model import Noise, NoiseModel
 from onnx_inlay.compiler.execution.cpu import Cpu
-from onnx_inlay.compiler.ir.graph import Graph, is_random
+from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.pieces import Piece, giving
-from onnx_inlay.formats.schema import AttributeProto, ModelProto, NodeProto, all_graphs, subgraphs
+from onnx_inlay.compiler.ir.randomness import seeded
+from onnx_inlay.formats.schema import ModelProto
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
 
@@ -88,16 +89,4 @@ class Reference:
         return len(self.feeds) * sum(self.graph.values[name].size for name in names)
 
     def _model(self) -> ModelProto:
-        model = ModelProto()
-        model.CopyFrom(self.graph.model)
-        for node in (n for body in all_graphs(model.graph) for n in body.node if is_random(n)):
-            _seed(node)  # values from different runs must fit together
-        return model
-
-
-def _seed(node: NodeProto) -> None:
-    if not any(subgraphs(node)) and all(attribute.name != "seed" for attribute in node.attribute):
-        if node.op_type == "Dropout":
-            node.attribute.add(name="seed", i=1, type=AttributeProto.INT)
-        else:
-            node.attribute.add(name="seed", f=1, type=AttributeProto.FLOAT)
+        return seeded(self.graph.model)  # values from different runs must fit together

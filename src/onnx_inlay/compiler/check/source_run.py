@@ -1,7 +1,7 @@
 """The feeds to verify with, and the source's own outputs for them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from onnx_inlay.compiler.ir.graph import is_random
 from onnx_inlay.compiler.request import Job
 from onnx_inlay.errors import InputError
 from onnx_inlay.feeds.seeded import SEEDED, UnseedableError, candidate_feeds
-from onnx_inlay.formats.schema import all_graphs
+from onnx_inlay.formats.schema import Shape, all_graphs
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import lacks_kernel, plain_message
 from onnx_inlay.ort.sessions import Feed
@@ -42,7 +42,8 @@ class SourceRun:
         found = _nans(self.outputs)
         if len(found) == sum(map(len, self.outputs)) and all(n.size and n.all() for n in found):
             raise UnverifiableError(f"the source gives only NaN with {self.label}. Pass --inputs")
-        self.random = self._differ_between_runs() if any(map(is_random, nodes)) else set()
+        is_repeatable = job.is_seeded or not any(map(is_random, nodes))
+        self.random = set() if is_repeatable else self._differ_between_runs()
         """Outputs that two runs do not agree on."""
 
     @cached_property
@@ -83,7 +84,7 @@ class SourceRun:
         return label, job.feeds, outputs
 
     def _telling_feeds(self) -> Iterator[tuple[str, Feed]]:
-        candidates = candidate_feeds(self._job.model, self._job.sizes.shapes)
+        candidates = candidate_feeds(self._job.model, _longest(self._job))
         with contextlib.suppress(UnseedableError):
             yield from ((label, feed) for label, feed in candidates if label.startswith(SEEDED))
 
@@ -98,7 +99,7 @@ class SourceRun:
     def _seeded(self) -> _Run:
         job, failures = self._job, []
         usable: list[_Run] = []
-        for label, feed in candidate_feeds(job.model, job.sizes.shapes):
+        for label, feed in candidate_feeds(job.model, _longest(job)):
             if usable and not label.startswith(SEEDED):  # constant inputs hide most faults
                 break
             try:
@@ -122,6 +123,10 @@ class SourceRun:
         return {
             name for first, second in pairs for name in first if _differ(first[name], second[name])
         }
+
+
+def _longest(job: Job) -> Mapping[str, Shape | None]:
+    return job.sizes.at(job.sizes.bounded_dims).shapes
 
 
 def _differ(first: Any, second: Any) -> bool:

@@ -40,6 +40,7 @@ class Part(NamedTuple):
     cut: Cut
     built: Sequence[Built]
     path: Path
+    bounds: Sequence[tuple[str, int]] = ()
 
 
 def assemble(
@@ -76,7 +77,16 @@ def assemble(
         listed = variants if parts[1:] and part is parts[0] else []
         shared = packaging.share_weights and bool(part.built)
         software = target.name, target.soc, target.sdk_version
-        manifest = Manifest(*software, own, len(part.built), listed, shared, target.options, family)
+        manifest = Manifest(
+            *software,
+            own,
+            len(part.built),
+            listed,
+            shared,
+            target.options,
+            family,
+            dict(part.bounds),
+        )
         part.path.write_bytes(model + _metadata(MANIFEST_KEY, manifest.dumps()))
     return notes
 
@@ -109,7 +119,7 @@ def _model(
                 own = _spliced(expansions[node], f"{graph.nodes[node].name}/", model.graph)
             for proto in own:
                 model.graph.node.append(proto)
-                model.graph.node[-1].name = cut.prepared.label(node)
+                model.graph.node[-1].name = cut.prepared.label(node) or proto.name
     drop_unused(model.graph)
     if part.built and all(opset.domain != _CONTEXT_DOMAIN for opset in model.opset_import):
         model.opset_import.add(domain=_CONTEXT_DOMAIN, version=1)

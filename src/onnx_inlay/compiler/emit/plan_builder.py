@@ -55,6 +55,8 @@ def build_plan(
         rewrite_rows(cut.prepared),
         {name: array.tolist() for name, array in job.constants.items()},
         left_on_cpu=causes.others(),
+        bounds=dict(job.sizes.bounds),
+        kept_outputs=list(job.kept_outputs),
         in_float=cut.prepared.user_nodes(in_float),
     )
 

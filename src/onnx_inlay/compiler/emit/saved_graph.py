@@ -18,7 +18,7 @@ def save_graph(prepared: Prepared, recipe: Recipe, output: Path) -> None:
     graph = prepared.graph
     model = schema.parse(graph.skeleton().model)
     for index, node in enumerate(model.graph.node):
-        node.name = prepared.label(index)
+        node.name = prepared.label(index) or node.name
     name_uniquely(model.graph)
     del model.graph.value_info[:]
     inner = (name for name in graph.producer if name not in graph.outputs)

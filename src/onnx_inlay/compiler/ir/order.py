@@ -1,6 +1,6 @@
 """Put a graph's nodes in execution order, and drop what no output needs."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
@@ -49,3 +49,9 @@ def keep_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
     kept = list(nodes)
     del graph.node[:]
     graph.node.extend(kept)
+
+
+def keep_outputs(graph: GraphProto, names: Collection[str]) -> None:
+    for index in reversed(range(len(graph.output))):
+        if graph.output[index].name not in names:
+            del graph.output[index]

@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 
 from onnx_inlay.compiler.ir.graph import Graph, is_random
 from onnx_inlay.compiler.ir.loops import trip_count
+from onnx_inlay.compiler.padding.padder import data_dependent
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Reason
-from onnx_inlay.feeds.interface import Sizes, free_dimension_error
+from onnx_inlay.feeds.interface import Input, Sizes, free_dimension_error
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import BOOL, DOUBLE, ELEMENTS, INT64, STRING
 from onnx_inlay.formats.schema import AttributeProto
@@ -139,28 +140,28 @@ def ineligible(prepared: Prepared, sizes: Sizes) -> dict[int, Reason]:
         inherited = [roots[name] for name in unfixed if name in roots]
         root = min(inherited, key=lambda root: isinstance(root, str), default=index)
         roots |= {name: root for name in unfixed if name not in roots}
-        if reason := _by_nature(graph, index, names):
+        if reason := prepared.held.get(graph.nodes[index].name) or _by_nature(graph, index, names):
             reasons[index] = reason
         elif root in sizes.undecided:
             raise free_dimension_error(sizes)
         elif isinstance(root, str):
             reasons[index] = Reason(
                 f"its shape follows a free dimension of input {root!r}",
-                "Give that dimension a size with --dim or --shape.",
+                _bound_or_fix(graph, root),
                 root=first_reader.setdefault(root, index),
                 family="free dimension",
             )
         elif unfixed:
-            start = " ".join(
-                [graph.nodes[root].op_type, *map(repr, prepared.user_nodes([root])[:1])]
-            )
-            reasons[index] = Reason(
-                f"its shape depends on the data, from {start} on",
-                "Pad that node's output to a fixed size, or export the rest as a model of its own.",
-                root=root,
-                family="data-dependent shape",
-            )
+            reasons[index] = data_dependent(graph.nodes[root].op_type, prepared.label(root), root)
     return reasons
+
+
+def _bound_or_fix(graph: Graph, name: str) -> str:
+    dims = [size for size in graph.values[name].shape or () if isinstance(size, str)]
+    flags = " ".join(f"--up-to {shlex.quote(f'{dim}=N')}" for dim in dict.fromkeys(dims))
+    if not flags:
+        return "Give that dimension a size with --shape."
+    return f"Pass {flags}, with the largest size that you need as N, or fix it with --dim."
 
 
 def _by_nature(graph: Graph, index: int, names: list[str]) -> Reason | None:
@@ -208,20 +209,21 @@ def _const_flags(inputs: Sequence[str]) -> str:
     return " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in inputs)
 
 
-def frozen_caches(graph: Graph) -> list[str]:
-    """A warning if an output is an input that has grown, and the input's size is fixed."""
-    inputs = {value.name for value in graph.model.graph.input if graph.values[value.name].fixed}
+def frozen_caches(graph: Graph, declared: Sequence[Input]) -> list[str]:
+    """A warning if an output is an input that has grown along an axis that is now fixed."""
+    shapes = {value.name: value.shape or () for value in declared if value.name in graph.inputs}
     for output in (name for name in sorted(graph.outputs) if name in graph.producer):
         maker = graph.producer[output]
         op_type, after = graph.nodes[maker].op_type, graph.values[output].dims
         for name in graph.reads[maker] if op_type == "Concat" or "Attention" in op_type else ():
-            before = graph.values[name].dims
-            changes = [b - a for a, b in zip(before, after, strict=False) if a != b]
-            is_cache = name in inputs and re.search("past|cache|kv", name)
-            if is_cache and len(before) == len(after) > 2 and len(changes) == 1 and changes[0] > 0:
+            before, shape = graph.values[name].dims, shapes.get(name, ())
+            grown = [d for d, a, b in zip(shape, before, after, strict=False) if a < b]
+            is_cache = graph.values[name].fixed and len(before) == len(after) > 2
+            if is_cache and len(grown) == 1 and isinstance(grown[0], str):
                 return [
                     f"The cache {name!r} grows with each token, but is compiled at one length, so "
-                    "this serves one position. Compile its genai folder, with --context."
+                    f"this serves one position. Pass --up-to {shlex.quote(f'{grown[0]}=N')}, or "
+                    "compile its genai folder."
                 ]
     return []
 

@@ -31,6 +31,7 @@ def write_prepared(
     base_dir: Path,
     name: str,
     constants_given: Feed,
+    kept_outputs: Sequence[str],
     sizes: Sizes,
     bake: Sequence[str],
     as_written: str | None,
@@ -50,6 +51,8 @@ def write_prepared(
     model = schema.parse(skeleton.model, source.name)
     name_uniquely(model.graph)
     freeze_inputs(model, constants_given)
+    if kept_outputs:
+        order.keep_outputs(model.graph, kept_outputs)
     as_given = model.SerializeToString()
     notes = _freeze_weights(model)
     _fix_sizes(model.graph, sizes)

@@ -15,10 +15,11 @@ from onnx_inlay.compiler.ir.edits import Edit
 from onnx_inlay.compiler.ir.graph import Graph, Value
 from onnx_inlay.compiler.ir.provenance import Provenance, SourceNode
 from onnx_inlay.compiler.prepare.bodies import count_bodies
+from onnx_inlay.compiler.prepare.bounded import bounded
 from onnx_inlay.compiler.prepare.observed_sizes import observe_sizes
 from onnx_inlay.compiler.prepare.passes import MODEL, write_prepared
 from onnx_inlay.compiler.prepare.weights import locate
-from onnx_inlay.compiler.recipe import Recipe, Rewrite
+from onnx_inlay.compiler.recipe import Reason, Recipe, Rewrite
 from onnx_inlay.compiler.request import Job
 from onnx_inlay.errors import ModelError
 from onnx_inlay.feeds.interface import Sizes
@@ -37,11 +38,13 @@ class Prepared:
     graph: Graph
     provenance: Provenance
     notes: list[str]
+    held: Mapping[str, Reason] = field(default_factory=dict)
+    """The nodes that padding keeps on the CPU."""
     edits: Mapping[Rewrite, Edit] = field(default_factory=dict)
     """Those that the graph has had, in order."""
 
     def after(self, edits: Mapping[Rewrite, Edit], graph: Graph) -> "Prepared":
-        return Prepared(graph, self.provenance.after(edits.values()), self.notes, edits)
+        return Prepared(graph, self.provenance.after(edits.values()), self.notes, self.held, edits)
 
     @cached_property
     def makers(self) -> dict[str, Rewrite]:
@@ -88,7 +91,9 @@ class Preparer:
         job, source = self._job, self._job.source
         contents = [self._store.fingerprint(file) for file in job.stamps]
         constants = {name: (a.shape, digest(a.tobytes())) for name, a in job.constants.items()}
-        name = key("prepared", _LAYOUT, contents, constants, choices, ort.__version__)
+        name = key(
+            "prepared", _LAYOUT, contents, constants, job.kept_outputs, choices, ort.__version__
+        )
         # The first form that is prepared of a model holds the weights for all later ones.
         note = key("holder", _LAYOUT, contents)
         holder = self._store.get(self._store.recall(note) or name)
@@ -101,7 +106,13 @@ class Preparer:
             try:
                 earlier = holder.data["places"] if holder else {}
                 made = self._cpu.call(
-                    write_prepared, *place, job.constants, *choices, earlier, folder
+                    write_prepared,
+                    *place,
+                    job.constants,
+                    job.kept_outputs,
+                    *choices,
+                    earlier,
+                    folder,
                 )
                 return made | {"holder": mark}
             finally:  # or the entry could hold one model under the name of another
@@ -121,8 +132,12 @@ class Preparer:
         graph = Graph(model, entry.folder.parent, values, data["digests"])
         source_nodes = [SourceNode(*node) for node in data["source"]]
         provenance = Provenance(source_nodes, data["origins"], dict(data["folded"]))
-        notes = data["notes"] + observe_sizes(job, graph, self._cpu)
-        return Prepared(graph, provenance, notes + self._count_bodies(graph))
+        if not job.probes:
+            notes = data["notes"] + observe_sizes(job, graph, self._cpu)
+            return Prepared(graph, provenance, notes + self._count_bodies(graph))
+        graph, provenance, held, note = bounded(job, graph, provenance, self._cpu)
+        observe_sizes(replace(job, feeds=[job.probes[1]]), graph, self._cpu)
+        return Prepared(graph, provenance, [*data["notes"], note, *self._count_bodies(graph)], held)
 
     def _count_bodies(self, graph: Graph) -> list[str]:
         if not any(any(schema.subgraphs(node)) for node in graph.nodes):

@@ -72,9 +72,9 @@ def channel_axis(graph: Graph, index: int) -> int:
 def constant(graph: Graph, name: str) -> Any:
     """A float initializer's array. A stored one is mapped, and not read."""
     tensor = graph.initializers[name]
-    data = stored_bytes(tensor, graph.folder) if tensor.external_data else tensor.raw_data
-    array = np.frombuffer(data, np.float32) if data else np.array(tensor.float_data, np.float32)
-    return array.reshape(tensor.dims)
+    if not tensor.external_data:
+        return schema.array_of(tensor)
+    return np.frombuffer(stored_bytes(tensor, graph.folder), np.float32).reshape(tensor.dims)
 
 
 def delicate_nodes(graph: Graph) -> set[int]:

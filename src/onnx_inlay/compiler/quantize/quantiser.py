@@ -12,6 +12,7 @@ from onnx_inlay.compiler.check.intervals import Interval, intervals
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.survey import SurveyError, survey
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.quantize import encodings, operands
@@ -60,7 +61,9 @@ class Quantiser:
         forms = {n: self._forms_taken(name)[n] for n, name in wanted.items() if name != FLOAT}
         graph, provenance = self._written(forms), self._fit.provenance
         origins = {node.name: () for node in graph.nodes} | dict(provenance.origins)
-        return Prepared(graph, replace(provenance, origins=origins), self._fit.notes)
+        return Prepared(
+            graph, replace(provenance, origins=origins), self._fit.notes, self._fit.held
+        )
 
     def precision_of(self, node: int, precisions: Precisions) -> str:
         asked, least = precisions.of(self._graph.nodes[node].name), self.joins.get(node)
@@ -90,8 +93,11 @@ class Quantiser:
 
     def _refused(self, forms: Mapping[int, _Form]) -> set[int]:
         graph = self._written(forms)
+        own = {*graph.named(self._graph.names(forms))}
+        others = (node for node in graph.live if node not in own and not graph.is_qdq(node))
+        outside = dict.fromkeys(others, reasons.UNMENTIONED)
         try:
-            placement = survey(graph, {}, [], self._devices.npu)
+            placement = survey(graph, outside, [], self._devices.npu)
         except SurveyError:  # the search finds its cause
             return set()
         names = graph.names([*placement.on_cpu, *placement.in_float])

@@ -24,6 +24,7 @@ from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.pieces import Piece
+from onnx_inlay.compiler.ir.randomness import seeded
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.cut import Cut, cut
 from onnx_inlay.compiler.partition.pins import pins
@@ -38,6 +39,8 @@ from onnx_inlay.compiler.rewrite.rule import Rule
 from onnx_inlay.compiler.speed.pricing import Pricer, Times
 from onnx_inlay.compiler.user_metric import worst_feed
 from onnx_inlay.errors import InputError
+from onnx_inlay.formats import schema
+from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.targets.abilities import Estimate, Estimates
@@ -88,7 +91,11 @@ class Evaluator:
 
     def of_quantised(self, prepared: Prepared) -> Self:
         """That graph is its own source. It is tuned already, and demands are judged elsewhere."""
-        job = replace(self.job, skeleton=prepared.graph.skeleton(), model=prepared.graph.model)
+        graph = prepared.graph
+        model = seeded(graph.model) if self.job.is_seeded else graph.model
+        job = replace(
+            self.job, skeleton=Skeleton(model.SerializeToString(), graph.folder), model=model
+        )
         policy = replace(self.policy, speed="estimate" if self.tunes else self.policy.speed)
         checks = replace(self.checks, min_snr=None, metric=None, min_metric=None)
         other = type(self)(job, policy, checks, self.devices, self.progress)
@@ -245,11 +252,16 @@ class Evaluation:
         self.progress("running the artifact in a fresh process", 0, 1)
         run = self.evaluator.baseline.source_run
         assert isinstance(run, SourceRun)
+        return self.run(run.feeds)
+
+    def run(self, feeds: Sequence[Feed]) -> list[Feed] | ChildError:
         with self.devices.store.scratch() as scratch:
             (folder := scratch / "artifact").mkdir()
             assemble([Part(self.cut, self.built, path := folder / "model.onnx")], self.devices)
+            if self.evaluator.job.is_seeded:
+                path.write_bytes(seeded(schema.parse(path.read_bytes())).SerializeToString())
             try:
-                return run_artifact(path, run.feeds, self.devices, bool(self.built))
+                return run_artifact(path, feeds, self.devices, bool(self.built))
             except ChildError as error:
                 return error
 

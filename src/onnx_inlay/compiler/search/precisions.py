@@ -128,7 +128,7 @@ class Chooser:
         return self._yardstick.of(self._outputs(precisions, len(self._yardstick.feeds)))
 
     def _simulate(self, precisions: Precisions, feeds: int) -> list[Feed]:
-        skeleton = self._quantiser.prepared(precisions).graph.skeleton()
+        skeleton = self._evaluator.of_quantised(self._quantiser.prepared(precisions)).job.skeleton
         return self._evaluator.devices.cpu.run(skeleton, self._yardstick.feeds[:feeds])
 
 

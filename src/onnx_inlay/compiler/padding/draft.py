@@ -1,0 +1,93 @@
+"""The nodes of a padded graph, while they are being written."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.recipe import Reason
+from onnx_inlay.formats import schema
+from onnx_inlay.formats.schema import AttributeProto, NodeProto, TensorProto
+
+FOR_PADDING = Reason(
+    "it pads, crops or works out sizes for --up-to", "Nothing to change.", blocks=False
+)
+
+
+class Draft:
+    """An operand is a value's name, or else a constant. Plain integers become int64."""
+
+    def __init__(self, graph: Graph) -> None:
+        imports = graph.model.opset_import
+        self.opset = next((o.version for o in imports if o.domain in ("", "ai.onnx")), 0)
+        self.nodes: list[NodeProto] = []
+        self.tensors: dict[bytes, TensorProto] = {}
+        self.held: dict[str, Reason] = {}
+        """The nodes that must stay on the CPU."""
+        self.stands_for: dict[str, str] = {}
+        self.current = NodeProto()
+        """The old node that is being replaced."""
+        self._results: dict[bytes, str] = {}
+
+    def cpu(self, op_type: str, *operands: Any, **attributes: Any) -> str:
+        """Work on sizes and masks. Asking twice gives one value, so equal names are equal sizes."""
+        node = self._node(op_type, operands, attributes)
+        if (key := node.SerializeToString()) not in self._results:
+            self._results[key] = self.keep(self._named(node, "inlay_padding"), FOR_PADDING)
+        return self._results[key]
+
+    def writing(self, result: str, op_type: str, *operands: Any) -> str:
+        """As `cpu`, where the result must have this name."""
+        node = self._node(op_type, operands, {})
+        node.name = f"{result}/{op_type}"
+        node.output.append(result)
+        return self.keep(node, FOR_PADDING)
+
+    def npu(self, op_type: str, *operands: Any, **attributes: Any) -> str:
+        """Work on padded data, as part of the current node's."""
+        node = self._named(self._node(op_type, operands, attributes), self.current.name)
+        self.stands_for[node.name] = self.current.name
+        return self.keep(node)
+
+    def again(self, operands: Mapping[int, Any]) -> Sequence[str]:
+        """The current node, with these inputs in place of its own."""
+        node = NodeProto.FromString(self.current.SerializeToString())
+        node.input.extend([""] * (max(operands, default=0) + 1 - len(node.input)))
+        for slot, operand in operands.items():
+            node.input[slot] = self.operand(operand)
+        node.output[:] = [name and f"{name}/padded" for name in node.output]
+        self.keep(node)
+        return list(node.output)
+
+    def keep(self, node: NodeProto, reason: Reason | None = None) -> str:
+        self.nodes.append(node)
+        if reason:
+            self.held[node.name] = reason
+        return str(node.output[0])
+
+    def operand(self, value: Any) -> str:
+        if isinstance(value, str):
+            return value
+        array = value if isinstance(value, np.ndarray | np.generic) else np.array(value, np.int64)
+        tensor = schema.make_tensor("", np.asarray(array))
+        key, tensor.name = tensor.SerializeToString(), f"inlay_padding/constant{len(self.tensors)}"
+        return self.tensors.setdefault(key, tensor).name
+
+    def _node(
+        self, op_type: str, operands: Sequence[Any], settings: Mapping[str, Any]
+    ) -> NodeProto:
+        node = schema.make_node(op_type, map(self.operand, operands), [])
+        for name, value in settings.items():
+            if isinstance(value, str):
+                node.attribute.add(name=name, type=AttributeProto.STRING, s=value.encode())
+            elif isinstance(value, int):
+                node.attribute.add(name=name, type=AttributeProto.INT, i=value)
+            else:
+                node.attribute.add(name=name, type=AttributeProto.INTS, ints=value)
+        return node
+
+    def _named(self, node: NodeProto, prefix: str) -> NodeProto:
+        node.name = f"{prefix}/{node.op_type}{len(self.nodes)}"
+        node.output.append(node.name)
+        return node
