@@ -19,6 +19,8 @@ from tests.support.nets import dense_model
 
 PLANNING = "dims=None, shapes=None, inputs=None, cpu=(), max_partitions=None, keep_idle=False"
 PLANNING += ", rewrite=True, const=None, attention='cpu'"
+PREPARING = "quantize=None, up_to=None, keep_output=()"
+METRIC = "metric=None, min_metric=None"
 SIGNATURES = {
     "InferenceSession": "(path_or_bytes, sess_options=None, providers=None, provider_options=None, "
     "*, cache=True, prepack=True, exact=True, base_dir=None, **kwargs)",
@@ -26,21 +28,22 @@ SIGNATURES = {
     "install": "(*, cache=True, prepack=True, exact=True)",
     "uninstall": "()",
     "partition": "(supported, tensors, groups=())",
-    "plan": f"(model, target, *, {PLANNING}, speed='off', timeout=600, cache=True, progress=None)",
-    "compile": f"(model, output, target, *, {PLANNING}, speed='tune', verify=True, "
-    "min_snr=None, strict=False, save_failures=None, reference=None, "
+    "plan": f"(model, target, *, {PLANNING}, speed='off', {PREPARING}, "
+    "timeout=600, cache=True, progress=None)",
+    "compile": f"(model, output, target, *, {PLANNING}, speed='tune', {PREPARING}, "
+    f"verify=True, min_snr=None, {METRIC}, strict=False, save_failures=None, reference=None, "
     "min_share=None, require_verified=False, "
     "share_weights=False, embed=False, save_graph=None, context=None, prompt_chunk=None, "
     "timeout=600, jobs=None, cache=True, progress=None)",
-    "verify": "(artifact, source, *, inputs=None, reference=None, timeout=600, cache=True, "
-    "progress=None)",
+    "verify": f"(artifact, source, *, inputs=None, reference=None, {METRIC}, timeout=600, "
+    "cache=True, progress=None)",
 }
 RESULTS = {
     "Partitioning": "partitions demoted",
     "MemoryReport": "mapped_bytes borrowed_bytes copied_bytes copies private_bytes "
     "cache cache_reason unknown_bytes",
     "Plan": "format model target dims partitions nodes fusions blockers repairs verification notes "
-    "rewrites constants variants left_on_cpu in_float speed npu_share",
+    "rewrites constants variants left_on_cpu in_float speed precision bounds kept_outputs npu_share",
 }
 ERRORS = {
     "InlayError": [Exception],
@@ -54,11 +57,12 @@ ERRORS = {
     "VerificationError": [inlay.CompileError],
 }
 PLANNING_FLAGS = "soc dim shape inputs cpu max-partitions keep-idle timeout json verbose"
-PLANNING_FLAGS += " no-rewrite const option attention config speed"
+PLANNING_FLAGS += " no-rewrite const option attention config speed quantize up-to keep-output"
 FLAGS = {
     "compile": f"output {PLANNING_FLAGS} no-verify min-snr strict save-failures jobs reference "
-    "min-share require-verified share-weights embed save-graph context prompt-chunk",
-    "verify": "source inputs reference json verbose",
+    "min-share require-verified share-weights embed save-graph context prompt-chunk "
+    "metric min-metric",
+    "verify": "source inputs reference metric min-metric json verbose",
     "explain": f"{PLANNING_FLAGS} node html annotate all profile",
     "run": "inputs output",
     "bench": "inputs workers json",

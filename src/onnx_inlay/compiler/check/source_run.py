@@ -60,7 +60,7 @@ class SourceRun:
 
     def _given(self) -> _Run:
         job, labels = self._job, self._job.feed_labels
-        label = f"{labels[0]} and {len(labels) - 1} more feeds" if labels[4:] else ", ".join(labels)
+        label = f"{labels[0]} and {len(labels) - 1} more feeds" if labels[7:] else ", ".join(labels)
         try:
             outputs = self._run(job.feeds)
         except ChildError as error:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnx_inlay.compiler.padding.observation import Seen
 from onnx_inlay.compiler.padding.draft import Draft
 from onnx_inlay.formats.elements import BOOL, INT32, INT64
 
@@ -25,6 +26,7 @@ class Extent(NamedTuple):
     """A bool[bound] that marks them, unless they come first."""
     factors: tuple["Extent", ...] = ()
     """The axes that a reshape merged into it."""
+    factors_seen: tuple[Seen, ...] = ()
 
 
 class Padded(NamedTuple):

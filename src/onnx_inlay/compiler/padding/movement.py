@@ -27,7 +27,7 @@ def transpose(site: Site) -> list[Padded]:
 def reshape(site: Site) -> list[Padded]:
     draft, x, after = site.draft, site.input(0), site.result_seen
     groups = [*_groups(site.seen(0), after)]
-    flat = [layout.merged(draft, x.extents[old]) for old, _ in groups]
+    flat = [_whole(site, x.extents[old], site.seen(0)[old]) for old, _ in groups]
     wanted = [
         _factors(site, whole, after[new]) for whole, (_, new) in zip(flat, groups, strict=True)
     ]
@@ -191,6 +191,11 @@ def _groups(before: Sequence[Seen], after: Sequence[Seen]) -> Iterator[tuple[sli
         starts = ends
 
 
+def _whole(site: Site, factors: Sequence[Extent], axes: Sequence[Seen]) -> Extent:
+    whole, seen = layout.merged(site.draft, factors), tuple(a for a in axes if {*a} != {1})
+    return whole._replace(factors_seen=seen) if seen[1:] and whole.size else whole
+
+
 def _factors(site: Site, whole: Extent, axes: Sequence[Seen]) -> list[Extent]:
     """The new axes that one is split into."""
     plain = [Extent(max(seen)) for seen in axes]
@@ -199,11 +204,7 @@ def _factors(site: Site, whole: Extent, axes: Sequence[Seen]) -> list[Extent]:
     if len(real) == 1:
         plain[real[0]] = whole
         return plain
-    pattern = [(plain[axis].bound, axis in free) for axis in real]
-    is_unmistakable = len({pair for pair in pattern if pair[1]}) == len(
-        {axes[axis] for axis in free}
-    )
-    if is_unmistakable and pattern == [(f.bound, bool(f.size)) for f in whole.factors]:
+    if real and tuple(axes[axis] for axis in real) == whole.factors_seen:
         for axis, factor in zip(real, whole.factors, strict=True):
             plain[axis] = factor
     elif free[1:]:

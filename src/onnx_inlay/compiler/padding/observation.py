@@ -99,19 +99,18 @@ def _first_carrier(graph: Graph, values: Feed, flag: str, result: str, bound: in
             "Pass one as the first of --inputs."
         )
 
-    def carrying(node: int) -> list[str]:
-        read = (name for name in graph.reads[node] if name in values)
-        small = {n for n in graph.reads[node] if n in values and values[n].size <= _LONGEST_SHAPE}
-        return [n for n in read if size in values[n].shape or (n in small and size in values[n])]
+    def axis_of(name: str) -> int | None:
+        return next((a for a in free_axes(name) if values[name].shape[a] == size), None)
 
-    chain = graph.reach(
-        [graph.producer[result]], lambda n: map(graph.producer.__getitem__, carrying(n))
-    )
-    first = next((name for node in sorted(chain) for name in carrying(node)), result)
-    if size not in values[first].shape:
-        return Decided(flag, first, values[first], None, bound)
-    axis = max(free_axes(first), key=lambda axis: values[first].shape[axis] == size)
-    return Decided(flag, first, values[first], axis, bound)
+    def carrying(node: int) -> list[str]:
+        read = [name for name in graph.reads[node] if name in values]
+        small = (name for name in read if values[name].size <= _LONGEST_SHAPE)
+        return [*(n for n in read if axis_of(n) is not None), *(n for n in small if size in values[n])]
+
+    chain = graph.reach([graph.producer[result]], lambda n: [graph.producer[v] for v in carrying(n)])
+    carriers = (name for node in sorted(chain) for name in carrying(node))
+    first = next((n for n in carriers if values[n].size == 1 or axis_of(n) is not None), result)
+    return Decided(flag, first, values[first], axis_of(first), bound)
 
 
 def _session(

@@ -1,0 +1,167 @@
+"""`--up-to`: one artifact for every size up to a bound."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import onnx_inlay as inlay
+from tests.support import stock
+from tests.support.compiling import CHIP, artifact_of, command
+from tests.support.free_graphs import (
+    STEPS,
+    WIDTH,
+    check_every_length,
+    feed_of,
+    free_model,
+    ints,
+    padded,
+)
+from tests.support.nets import Net
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_padding_is_followed_and_changes_nothing(tmp_path, name):
+    assert check_every_length(*free_model(tmp_path, [STEPS[name]])) == []
+
+
+@settings(max_examples=25)
+@given(st.lists(st.sampled_from(sorted(STEPS)), min_size=2, max_size=4), st.integers(0, 99))
+def test_a_random_graph_gives_the_same_at_every_length(tmp_path_factory, names, seed):
+    steps = [STEPS[name] for name in names]
+    assert check_every_length(*free_model(tmp_path_factory.mktemp("free"), steps, seed)) == []
+
+
+def test_a_node_that_cannot_be_followed_runs_at_the_true_size(tmp_path):
+    def shorter_last_window(net, x):
+        channels = net.Transpose(x, perm=[0, 2, 1])
+        pooled = net.AveragePool(channels, kernel_shape=[3], pads=[1, 1])
+        return net.Transpose(pooled, perm=[0, 2, 1])
+
+    (cause,) = check_every_length(*free_model(tmp_path, [shorter_last_window]))
+    assert "through AveragePool, as its last window is shorter" in cause
+
+
+def test_two_free_sizes_with_one_bound_are_told_apart(tmp_path):
+    net = Net()
+    x = net.input((1, 4, 5, 5), declared=(1, 4, "height", "width"))
+    rows = net.Reshape(net.Conv(x, net.normal(4, 4, 3, 3), pads=[1] * 4), ints(1, 4, -1))
+    model = net.save(tmp_path, net.Reshape(net.Softmax(rows), net.Shape(x)))
+    session, causes = padded(model, net.feed, height=8, width=8)
+    for shape in ((1, 4, 2, 7), (1, 4, 8, 3)):
+        feed = {"x": net.normal(*shape)}
+        assert stock.snr(stock.on_cpu(model, feed), session.run(None, feed)) > 100
+    assert causes == []
+
+
+def decoder_step(folder):
+    """Its mask is one longer than its cache, which only the feeds show."""
+    net = Net()
+    x = net.input((1, 1, WIDTH))
+    past = net.input((1, 3, WIDTH), "past", declared=(1, "past", WIDTH))
+    mask = net.input(name="mask", value=np.ones((1, 4), bool), declared=(1, "total"))
+    keys = net.Concat(past, net.dense(x, WIDTH), axis=1)
+    scores = net.Where(mask, net.MatMul(x, net.Transpose(keys, perm=[0, 2, 1])), -100.0)
+    model = net.save(folder, net.dense(net.MatMul(net.Softmax(scores), keys), WIDTH), keys)
+
+    def feed(past):
+        mask = np.arange(past + 1)[None] != 1
+        return {"x": net.normal(1, 1, WIDTH), "past": net.normal(1, past, WIDTH), "mask": mask}
+
+    return model, feed
+
+
+@pytest.mark.plugin
+def test_a_growing_cache_is_one_partition_at_every_position(tmp_path):
+    model, feed = decoder_step(tmp_path)
+    (advice,) = inlay.plan(model, CHIP, inputs=feed(3)).notes
+    assert "Pass --up-to past=N" in advice
+    with pytest.raises(inlay.InputError, match="--up-to total=N"):
+        inlay.plan(model, CHIP, inputs=feed(3), up_to={"past": 8})
+    artifact, samples = artifact_of(model), [feed(3), feed(6)]
+    plan = inlay.compile(model, artifact, CHIP, inputs=samples, up_to={"past": 8}, speed="off")
+    assert (len(plan.npu_partitions), plan.blockers) == (1, [])
+    assert (plan.bounds, plan.verification.status) == ({"past": 8, "total": 9}, "verified")
+    assert "past=0" in plan.verification.inputs
+    feeds = [feed(past) for past in range(9)]
+    for each, actual in zip(feeds, stock.each_with_plugin(artifact, feeds), strict=True):
+        assert stock.snr(stock.on_cpu(model, each), actual) > 40
+    with pytest.raises(inlay.InputError, match="past is over its bound of 8, as 'past' has 9"):
+        inlay.InferenceSession(artifact).run(None, feed(9))
+
+
+def test_stock_fails_beyond_the_bound(tmp_path):
+    session, _ = padded(*free_model(tmp_path, [STEPS["ReduceMean"]]), length=6)
+    with pytest.raises(Exception, match="length is over its bound of 6"):
+        session.run(None, feed_of(7))
+
+
+@pytest.mark.plugin
+def test_the_session_takes_the_smallest_variant_that_fits(tmp_path, monkeypatch):
+    net = Net()
+    x = net.dense(net.input((1, 5, WIDTH), declared=(1, "length", WIDTH)), WIDTH)
+    model = net.save(tmp_path, mean := net.ReduceMean(x, ints(1)), net.Tanh(x))
+    np.savez(tmp_path / "sample.npz", **net.feed)
+    flags = "--up-to", "length=16,4", "--keep-output", mean, "--inputs", tmp_path / "sample.npz"
+    artifact = artifact_of(model)
+    printed = command("compile", model, "-o", artifact, "--soc", "SM8750", *flags, "--json").stdout
+    files = [variant["file"] for variant in json.loads(printed)["variants"]]
+    assert files == ["model.onnx", "model.length-4.onnx"]
+    assert [value.name for value in onnx.load(artifact).graph.output] == [mean]
+    assert inlay.verify(artifact, model, inputs=[feed_of(3), feed_of(9)]).status == "verified"
+    used, run = [], inlay.InferenceSession._run
+    monkeypatch.setattr(
+        inlay.InferenceSession, "_run", lambda *args: used.append(args[0]._bounds) or run(*args)
+    )
+    session = inlay.InferenceSession(artifact)
+    for size in (4, 5):
+        expected = stock.on_cpu(model, feed_of(size))[:1]
+        assert stock.snr(expected, session.run(None, feed_of(size))) > 40
+    assert used == [{"length": 4}, {"length": 16}]
+
+
+def speech(folder):
+    """Durations that are rounded up decide the length, and noise is added to each frame."""
+    net = Net()
+    x = net.input((1, 4, WIDTH))
+    durations = net.Ceil(net.Abs(net.ReduceMean(net.dense(x, WIDTH), ints(2), keepdims=0)))
+    places = net.Range(0.0, net.ReduceSum(durations, keepdims=0), 1.0, name="frames")
+    has_ended = net.Less(net.CumSum(durations, np.int64(1)), net.Unsqueeze(places, ints(1)))
+    frames = net.MatMul(net.Cast(has_ended, to=onnx.TensorProto.FLOAT), x)
+    frames = net.Transpose(net.Add(frames, net.RandomNormalLike(frames, scale=0.001)), perm=[0, 2, 1])
+    sound = net.ConvTranspose(frames, net.normal(WIDTH, 2, 4), net.normal(2), strides=[2])
+    return net.save(folder, sound), net.feed
+
+
+@pytest.mark.plugin
+def test_a_size_that_the_data_decide_is_bounded_by_the_flag_that_is_advised(tmp_path):
+    model, feed = speech(tmp_path)
+    assert "Pass --up-to frames=N" in inlay.plan(model, CHIP, inputs=feed).blockers[0].next_step
+    artifact = artifact_of(model)
+    plan = inlay.compile(model, artifact, CHIP, inputs=feed, up_to={"frames": 24}, speed="off")
+    devices = {node.op_type: node.device for node in plan.nodes}
+    assert (devices["Ceil"], devices["ConvTranspose"]) == ("cpu", "npu")
+    assert (len(plan.npu_partitions), plan.verification.status) == (1, "verified")
+    longer = {"x": 8 * feed["x"]}
+    assert stock.snr(stock.on_cpu(model, longer), stock.with_plugin(artifact, longer)) > 40
+    with pytest.raises(inlay.InputError, match="frames is over its bound of 24"):
+        inlay.InferenceSession(artifact).run(None, {"x": 100 * feed["x"]})
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"up_to": {"lenght": 8}}, "no free dimension or node 'lenght'. Its inputs have 'length'"),
+        ({"up_to": {"length": 0}}, "whole numbers above zero"),
+        ({"up_to": {"length": 4}}, "length=5, beyond every bound"),
+        ({"up_to": {"length": 8}, "dims": {"length": 5}}, "both give 'length'"),
+        ({"keep_output": "y"}, "no output 'y'"),
+    ],
+)
+def test_a_bad_flag_is_named(tmp_path, keywords, message):
+    model, feed = free_model(tmp_path, [])
+    with pytest.raises(inlay.InputError, match=message):
+        inlay.plan(model, CHIP, inputs=feed, **keywords)
