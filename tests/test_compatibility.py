@@ -31,8 +31,8 @@ SIGNATURES = {
     "plan": f"(model, target, *, {PLANNING}, speed='off', {PREPARING}, "
     "timeout=600, cache=True, progress=None)",
     "compile": f"(model, output, target, *, {PLANNING}, speed='tune', {PREPARING}, "
-    f"verify=True, min_snr=None, {METRIC}, strict=False, save_failures=None, reference=None, "
-    "min_share=None, require_verified=False, "
+    f"verify=True, min_snr=None, {METRIC}, strict=False, save_failures=None, "
+    "reference=None, min_share=None, require_verified=False, "
     "share_weights=False, embed=False, save_graph=None, context=None, prompt_chunk=None, "
     "timeout=600, jobs=None, cache=True, progress=None)",
     "verify": f"(artifact, source, *, inputs=None, reference=None, {METRIC}, timeout=600, "

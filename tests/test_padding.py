@@ -131,7 +131,9 @@ def speech(folder):
     places = net.Range(0.0, net.ReduceSum(durations, keepdims=0), 1.0, name="frames")
     has_ended = net.Less(net.CumSum(durations, np.int64(1)), net.Unsqueeze(places, ints(1)))
     frames = net.MatMul(net.Cast(has_ended, to=onnx.TensorProto.FLOAT), x)
-    frames = net.Transpose(net.Add(frames, net.RandomNormalLike(frames, scale=0.001)), perm=[0, 2, 1])
+    frames = net.Transpose(
+        net.Add(frames, net.RandomNormalLike(frames, scale=0.001)), perm=[0, 2, 1]
+    )
     sound = net.ConvTranspose(frames, net.normal(WIDTH, 2, 4), net.normal(2), strides=[2])
     return net.save(folder, sound), net.feed
 

@@ -77,7 +77,9 @@ def test_scores_survive_beside_boxes_and_the_bytes_repeat(tmp_path):
     assert stock.snr([expected[:, 64:]], [actual[:, 64:]]) > 30
     assert "very different sizes" in text.overview(plan)
     inlay.compile(model, tmp_path / "again/model.onnx", NO_FLOATS, jobs=1, **flags)
-    first, second = ({f.name: f.read_bytes() for f in (tmp_path / n).iterdir()} for n in ("out", "again"))
+    first, second = (
+        {f.name: f.read_bytes() for f in (tmp_path / n).iterdir()} for n in ("out", "again")
+    )
     assert first == second
 
 
@@ -136,7 +138,9 @@ def test_the_users_metric_is_a_demand_of_compile_and_verify(tmp_path):
         'quantize = "auto"\ninputs = "samples"\nmetric = "scores.py:closeness"\nmin_metric = -0.03'
     )
     artifact = artifact_of(model)
-    printed = command("compile", model, "-o", artifact, "--soc", "QCM6490", "--config", config, "--json")
+    printed = command(
+        "compile", model, "-o", artifact, "--soc", "QCM6490", "--config", config, "--json"
+    )
     plan = json.loads(printed.stdout)
     assert plan["precision"]["chosen"] == "w8a16"
     assert -0.03 <= plan["verification"]["metric"] < 0
@@ -179,7 +183,9 @@ def test_feeds_to_calibrate_on_are_not_held(tmp_path):
 
 def test_weights_are_rounded_better_than_to_the_nearest_step():
     generator = np.random.default_rng(0)
-    mixing, weight = (generator.standard_normal(shape, np.float32) for shape in ((8, 32), (1, 32, 16)))
+    mixing, weight = (
+        generator.standard_normal(shape, np.float32) for shape in ((8, 32), (1, 32, 16))
+    )
     seen, unseen = (generator.standard_normal((2, 500, 8), np.float32) @ mixing) + 1
     moments = Moments(500, seen.sum(0)[None], (seen.T @ seen)[None])
 
@@ -206,7 +212,10 @@ def test_the_reference_shows_a_ruined_slice_and_blames_no_dropped_relu(tmp_path)
     net = Net(opset=17)
     hidden = net.Relu(net.dense(net.input((16, 64))), name="relu")
     boxes, scores = net.Mul(net.Sigmoid(net.dense(hidden)), 640.0), net.Sigmoid(net.dense(hidden))
-    model = net.save(tmp_path, net.Concat(boxes, net.Slice(scores, ints(0), ints(4), ints(1)), axis=1, name="join"))
+    model = net.save(
+        tmp_path,
+        net.Concat(boxes, net.Slice(scores, ints(0), ints(4), ints(1)), axis=1, name="join"),
+    )
     quantised = quantise(model, tmp_path / "qdq.onnx", feeds_like(net.feed, 4), 8)
     flags = {"inputs": net.feed, "reference": model, "speed": "off"}
     found = inlay.compile(quantised, artifact_of(model), CHIP, **flags).verification

@@ -41,7 +41,7 @@ def rewritten(rule, net, outputs, anchor):
     floats = {
         n: value for n, value in values_in(graph, net.feed).items() if value.dtype.kind == "f"
     }
-    ranges = {name: range_of([value]) for name, value in floats.items()}
+    ranges = {name: range_of(value) for name, value in floats.items()}
     target = inlay.Qnn("SM8750").with_attention()
     op = Builder(graph, "new", Context(target, graph.live, ranges, rule.name == "other_type"))
     node = Node(op, graph.producer[anchor])

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 
 from onnx_inlay.compiler.check.intervals import Interval, intervals
-from onnx_inlay.compiler.check.ranges import Range, range_of
+from onnx_inlay.compiler.check.ranges import Range, range_of, widest
 from onnx_inlay.compiler.check.reference import Reference
 from onnx_inlay.compiler.check.source_run import SourceRun, UnverifiableError
 from onnx_inlay.compiler.execution.cpu import Cpu
@@ -37,8 +37,8 @@ class Baseline:
         new = [name for name in names if name not in self.known_ranges]
         if new and (reference := self.reference(graph)):
             with contextlib.suppress(ChildError):
-                for batch in reference.in_batches(new):
-                    self.known_ranges |= {n: range_of([f[n] for f in batch]) for n in batch[0]}
+                found = reference.summarised(new, range_of)
+                self.known_ranges |= {name: widest(each) for name, each in found.items()}
         return self.known_ranges
 
     def intervals(self, graph: Graph, dtype: str = "f8") -> Mapping[str, Interval]:

@@ -67,10 +67,12 @@ def intervals(graph: Graph, samples: Mapping[str, Range], dtype: str = "f8") -> 
         value = graph.values[name]
         if value.is_float:
             if sampled := samples.get(name):
-                lowest = -sampled.peak if _was_an_integer(graph, name) else sampled.low
+                lowest, highest = sampled.low, sampled.high
+                if _was_an_integer(graph, name):
+                    lowest, highest = -max(sampled.peak, 1), max(sampled.peak, 1)
                 margin = MARGIN**2 if _is_a_square(graph, name) else MARGIN
                 low = interval.low if interval.low > -_LOOSE else margin * lowest
-                high = interval.high if interval.high < _LOOSE else margin * sampled.high
+                high = interval.high if interval.high < _LOOSE else margin * highest
                 interval = interval.within((low, high))
             largest = float(np.finfo(dtype).max)
             ends = np.where(np.isinf(interval), interval, np.clip(interval, -largest, largest))

@@ -4,7 +4,7 @@ Only the noise model runs, on the CPU.
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -31,16 +31,16 @@ _RUINED = USABLE.overall + 6
 """Decibels. A simulation is one draw, which may be off by a factor of two."""
 _FAR_WORSE = 12.0
 """Decibels. Below that, the samples' own score has said all there is to say."""
-_MOST_APART = 2
-"""Float inputs. More, such as a cache's, change together."""
+_MOST_SIGNALS = 3
+"""Float inputs. More are a cache or a state, whose level the model sets itself."""
 
-_Case = tuple[Sequence[str], str, Feed]
+_Case = tuple[str, str, Feed]
 
 
 def ruinous_levels(
     end: EndToEnd, on_npu: Collection[int], reached: float, cpu: Cpu
-) -> Iterator[tuple[Sequence[str], str]]:
-    """Some inputs, and what would have to be true of them. The samples scored `reached`."""
+) -> Iterator[tuple[str, str]]:
+    """An input, and what would have to be true of it. The samples scored `reached`."""
     graph, least = end.reference.graph, min(_RUINED, reached - _FAR_WORSE)
     comparer = whole_model(graph, end.noise_model.arithmetic)
     names = [n for n in end.names if graph.values[n].is_float and not comparer.can_jump(n)]
@@ -51,10 +51,10 @@ def ruinous_levels(
         with contextlib.suppress(ChildError):  # the model does not take such a feed
             exact = reference.values([*names, *comparer.witnesses(names)])
             noisy = reference.simulate(end.noise_model, on_npu, names, KERNELS) or ()
-            for (inputs, condition, _), right, found in zip(cases, exact, noisy, strict=False):
+            for (name, condition, _), right, found in zip(cases, exact, noisy, strict=False):
                 telling = (n for n in names if np.isfinite(right[n]).all() and right[n].any())
                 if any(comparer.score(n, right, found[n]).overall < least for n in telling):
-                    yield inputs, f"{' or '.join(map(repr, inputs[:2]))} {condition}"
+                    yield name, f"{name!r} {condition}"
 
 
 def _cases(reference: Reference) -> Iterator[list[_Case]]:
@@ -63,13 +63,12 @@ def _cases(reference: Reference) -> Iterator[list[_Case]]:
     arrays = {n: v for n, v in feed.items() if isinstance(v, np.ndarray) and v.size}
     floats = [n for n, v in arrays.items() if v.dtype.kind == "f" and not roles.is_mask(n, True)]
     signals = [name for name in floats if arrays[name].size > 1]
-    groups = [[name] for name in signals] if len(signals) <= _MOST_APART else [signals]
     yield [
-        (group, condition, feed | {name: change(arrays[name]) for name in group})
-        for group in groups
+        (name, condition, feed | {name: change(arrays[name])})
+        for name in (signals if len(signals) <= _MOST_SIGNALS else ())
         for condition, change in _CHANGES.items()
     ]
     for name, array in arrays.items():
         is_index = any(node.op_type == "Gather" and slot for node, slot in roles.uses(name))
         if is_a_count(roles, name, array) and not is_index:
-            yield [([name], "is in the thousands", feed | {name: np.asarray(array + _THOUSANDS)})]
+            yield [(name, "is in the thousands", feed | {name: np.asarray(array + _THOUSANDS)})]

@@ -159,7 +159,7 @@ class PieceRunner:
             name
             for alias, name in piece.inputs.items()
             if self._graph.values[name].is_float
-            and range_of([feed[alias] for feed in feeds]).high > self._arithmetic.largest
+            and max(range_of(feed[alias]).high for feed in feeds) > self._arithmetic.largest
         }
         sides = (self._graph.boundary(part) for part in parts if past)
         return [name for entering, leaving in sides if past & {*entering} for name in leaving]

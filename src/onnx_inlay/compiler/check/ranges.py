@@ -32,14 +32,16 @@ class Range(NamedTuple):
         return max(self.high, -self.low)
 
 
-def range_of(arrays: Sequence[Any]) -> Range:
-    low, high, quietest = 0.0, 0.0, float("inf")
-    for array in (array for array in arrays if array.size):
-        finite = np.atleast_1d(np.where(np.isfinite(array), array, 0))
-        low, high = min(low, float(finite.min())), max(high, float(finite.max()))
-        rows = abs(finite).max(axis=-1)
-        quietest = min(quietest, float(np.min(rows[rows > 0], initial=np.inf)))
-    return Range(low, high, quietest)
+def range_of(array: Any) -> Range:
+    finite = np.atleast_1d(np.where(np.isfinite(array), array, 0))
+    rows = abs(finite).max(axis=-1, initial=0)
+    quietest = float(np.min(rows[rows > 0], initial=np.inf))
+    return Range(float(finite.min(initial=0)), float(finite.max(initial=0)), quietest)
+
+
+def widest(ranges: Sequence[Range]) -> Range:
+    lows, highs, quietest_rows = zip(*ranges, strict=True)
+    return Range(min(lows), max(highs), min(quietest_rows))
 
 
 def held_as_floats(graph: Graph, placement: Placement) -> list[str]:

@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
 
 from onnx_inlay.compiler.check.noise_model import Noise, NoiseModel
 from onnx_inlay.compiler.execution.cpu import Cpu
@@ -10,11 +11,15 @@ from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.pieces import Piece, giving
 from onnx_inlay.compiler.ir.randomness import seeded
 from onnx_inlay.formats.schema import ModelProto
+from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import ChildError
-from onnx_inlay.ort.sessions import Feed
+from onnx_inlay.ort.sessions import Feed, open_on_cpu, run_feeds
 
 _BUDGET = 256 << 20
 """Bytes of values that are fetched in one run, and that are kept."""
+_IN_A_CHILD = 1 << 29
+"""Bytes of values that one run holds."""
+_T = TypeVar("_T")
 
 
 class Reference:
@@ -48,17 +53,13 @@ class Reference:
             with contextlib.suppress(ChildError):
                 self.values(wanted, eager=False)
 
-    def in_batches(self, names: Iterable[str]) -> Iterator[list[Feed]]:
-        """As `values`, for more than memory should hold at once."""
-        batch: list[str] = []
-        held = 0
-        for name in names:
-            batch.append(name)
-            held += self._bytes([name])
-            if held > _BUDGET:
-                yield self.values(batch, eager=False)
-                batch, held = [], 0
-        yield self.values(batch, eager=False)
+    def summarised(self, names: Iterable[str], summary: Callable[[Any], _T]) -> dict[str, list[_T]]:
+        """For each feed. The values stay in a child, so this serves for any number of them."""
+        found: dict[str, list[_T]] = {}
+        for batch in self.graph.in_batches(names, _IN_A_CHILD):
+            skeleton = giving(self.graph, self._model(), batch)
+            found |= self._cpu.call(_summaries, skeleton, self.feeds, summary)
+        return found
 
     def feeds_for(self, piece: Piece) -> list[Feed]:
         values = self.values(piece.inputs.values())
@@ -90,3 +91,13 @@ class Reference:
 
     def _model(self) -> ModelProto:
         return seeded(self.graph.model)  # values from different runs must fit together
+
+
+def _summaries(
+    model: Skeleton, feeds: Sequence[Feed], summary: Callable[[Any], _T]
+) -> dict[str, list[_T]]:
+    session, found = open_on_cpu(model), dict[str, list[_T]]()
+    for feed in feeds:
+        for name, value in run_feeds(session, [feed])[0].items():
+            found.setdefault(name, []).append(summary(value))
+    return found

@@ -61,6 +61,7 @@ class Causes:
             node = pending.popleft()
             for other in (*graph.predecessors(node), *graph.successors(node)):
                 follows = on_cpu.get(other, reasons.OVER_LIMIT) != reasons.OVER_LIMIT
+                follows &= graph.nodes[other].name not in self._cut.prepared.held
                 if follows and other not in keys:
                     keys[other] = keys[node]
                     pending.append(other)
@@ -89,7 +90,8 @@ class Causes:
         cause = on_cpu[held[0]].cause
         if others := len({on_cpu[node].cause for node in held}) - 1:
             cause += f" (and {others} more like it)"
-        steps = [self._rows.next_step(node) for node in held]
+        alike = (node for node in held if on_cpu[node].next_step == on_cpu[held[0]].next_step)
+        steps = [self._rows.next_step(node) for node in alike]
         rules = [*dict.fromkeys(filter(None, map(self._rows.rules.left_off.get, held)))]
         step = rewriting_advice(rules) if rules else max(steps, key=len)
         named = sorted(self._named[key], key=lambda row: (row.folded, row.op_type not in op_types))

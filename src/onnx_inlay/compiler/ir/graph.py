@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -213,6 +213,16 @@ class Graph:
             joins = centre is not None and centre in members and not self.is_qdq(centre)
             units.setdefault(centre if joins and centre is not None else node, []).append(node)
         return [units[centre] for centre in sorted(units)]
+
+    def in_batches(self, names: Iterable[str], most_bytes: int) -> Iterator[list[str]]:
+        batch, held = list[str](), 0
+        for name in names:
+            if batch and held + self.values[name].size > most_bytes:
+                yield batch
+                batch, held = [], 0
+            batch.append(name)
+            held += self.values[name].size
+        yield batch
 
     def skeleton(self) -> Skeleton:
         return Skeleton(self.model.SerializeToString(), self.folder)

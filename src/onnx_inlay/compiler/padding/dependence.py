@@ -1,10 +1,11 @@
 """What each value's content and shape depend on, by dataflow alone."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph, is_random
+from onnx_inlay.compiler.padding.observation import Decided
 from onnx_inlay.formats import schema
 
 _FIRST_SETTING = dict.fromkeys(("ConstantOfShape", "Range"), 0) | dict.fromkeys(
@@ -21,12 +22,11 @@ class Dependence(NamedTuple):
     """Values whose shape has no bound, with the node where that starts. None for an input."""
 
 
-def dependence(graph: Graph, bounded: Collection[str], unbounded: Collection[str]) -> Dependence:
-    """The data decide the `bounded` values, but a flag limits the sizes that they give."""
-    makers = (graph.producer[name] for name in bounded)
+def dependence(graph: Graph, decided: Sequence[Decided], unbounded: Collection[str]) -> Dependence:
+    makers = (graph.producer[each.value] for each in decided)
     deciding = graph.reach(makers, graph.predecessors)
     found = Dependence(
-        {*graph.initializers, *(name for name in bounded if graph.values[name].fixed)},
+        {*graph.initializers, *(each.value for each in decided if each.axis is None)},
         {name: graph.producer.get(name) for name in unbounded},
     )
     for index, node in enumerate(graph.nodes):

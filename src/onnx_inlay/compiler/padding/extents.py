@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_inlay.compiler.padding.observation import Seen
 from onnx_inlay.compiler.padding.draft import Draft
+from onnx_inlay.compiler.padding.observation import Seen
 from onnx_inlay.formats.elements import BOOL, INT32, INT64
 
 

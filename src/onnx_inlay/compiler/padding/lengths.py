@@ -20,7 +20,7 @@ from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed
 
 _Lengths = Mapping[str, int]
-_MOST_GIVEN = 4
+_MOST_GIVEN = 3
 """Of the caller's feeds. Each takes the emulator as long as one at the bound."""
 
 

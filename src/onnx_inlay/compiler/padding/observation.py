@@ -105,9 +105,14 @@ def _first_carrier(graph: Graph, values: Feed, flag: str, result: str, bound: in
     def carrying(node: int) -> list[str]:
         read = [name for name in graph.reads[node] if name in values]
         small = (name for name in read if values[name].size <= _LONGEST_SHAPE)
-        return [*(n for n in read if axis_of(n) is not None), *(n for n in small if size in values[n])]
+        return [
+            *(n for n in read if axis_of(n) is not None),
+            *(n for n in small if size in values[n]),
+        ]
 
-    chain = graph.reach([graph.producer[result]], lambda n: [graph.producer[v] for v in carrying(n)])
+    chain = graph.reach(
+        [graph.producer[result]], lambda n: [graph.producer[v] for v in carrying(n)]
+    )
     carriers = (name for node in sorted(chain) for name in carrying(node))
     first = next((n for n in carriers if values[n].size == 1 or axis_of(n) is not None), result)
     return Decided(flag, first, values[first], axis_of(first), bound)

@@ -24,6 +24,7 @@ _RULES: Mapping[str, Rule] = products.RULES | reductions.RULES | windows.RULES |
 _DECIDES = Reason(
     "it decides a size, which must come out as on the CPU", "Nothing to change.", blocks=False
 )
+_RANDOM = Reason("it is random", "Nothing to change.", blocks=False)
 
 
 class Bounds(NamedTuple):
@@ -66,10 +67,10 @@ class _Padder:
         self._deciding = graph.reach((graph.producer[n] for n in bounded), graph.predecessors)
         free = [name for name in graph.inputs if not _is_bounded(graph, name, bounds)]
         computed = [name for name in graph.producer if not graph.is_constant(name)]
-        of_sizes = dependence(graph, bounded, free).of_sizes - {*bounded}
+        of_sizes = dependence(graph, self._decided, free).of_sizes - {*bounded}
         observed = observe(graph, feeds, self._decided, [n for n in computed if n in of_sizes])
         free += (n for n in computed if n not in observed.axes or not graph.values[n].is_array)
-        self._of_sizes, self._unbounded = dependence(graph, bounded, free)
+        self._of_sizes, self._unbounded = dependence(graph, self._decided, free)
         self._forms = Forms(graph, self._draft, observed, bounds.of_dims)
 
     def result(self) -> PaddedModel:
@@ -129,7 +130,7 @@ class _Padder:
         if node.op_type.endswith("Like") and node.input[0] in self._forms.computed:
             blank = draft.cpu("ConstantOfShape", self._forms.shape_of(node.input[0]))
             node.input[0] = draft.cpu("Cast", blank, to=self._graph.values[node.input[0]].element)
-        draft.keep(node)
+        draft.keep(node, _RANDOM)
 
     def _write_padded(self, index: int, node: NodeProto) -> None:
         draft, first = self._draft, len(self._draft.nodes)

@@ -1,7 +1,7 @@
 """Run the float graph on samples, and keep only sums of what it computes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -95,7 +95,7 @@ def _observe(
     touched = (name for node in nodes for name in (*graph.reads[node], *graph.writes[node]))
     floats = (n for n in touched if graph.values[n].element == FLOAT and not graph.is_constant(n))
     members = set(nodes)
-    for names in _batches(graph, dict.fromkeys(floats)):
+    for names in graph.in_batches(dict.fromkeys(floats), _VALUES_AT_ONCE):
         session = open_on_cpu(giving(graph, schema.parse(graph.skeleton().model), names))
         for feed in (read() for read in samples):
             other = with_other_padding(graph, feed)
@@ -120,14 +120,3 @@ def _record(
             data = array if real is None else np.where(real, array, 0)
             if new := moments_of(graph, node, data):
                 found.moments[node] = new.plus(found.moments.get(node))
-
-
-def _batches(graph: Graph, names: Iterable[str]) -> Iterator[list[str]]:
-    batch, held = list[str](), 0
-    for name in names:
-        if held > _VALUES_AT_ONCE:
-            yield batch
-            batch, held = [], 0
-        batch.append(name)
-        held += graph.values[name].size
-    yield batch

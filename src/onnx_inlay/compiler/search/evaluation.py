@@ -18,6 +18,7 @@ from onnx_inlay.compiler.check.noise_model import NoiseModel
 from onnx_inlay.compiler.check.piece_runner import Inputs, PieceError, PieceRunner
 from onnx_inlay.compiler.check.probes import Passed, Probed, Prober
 from onnx_inlay.compiler.check.quantisation_loss import original_outputs
+from onnx_inlay.compiler.check.reference import Reference
 from onnx_inlay.compiler.check.source_run import SourceRun
 from onnx_inlay.compiler.emit.assembly import Part, assemble
 from onnx_inlay.compiler.execution.built import Built
@@ -25,6 +26,7 @@ from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.pieces import Piece
 from onnx_inlay.compiler.ir.randomness import seeded
+from onnx_inlay.compiler.padding.draft import FOR_PADDING
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.cut import Cut, cut
 from onnx_inlay.compiler.partition.pins import pins
@@ -215,6 +217,8 @@ class Evaluation:
         self.progress("choosing the groups to verify", 0, 1)
         reference = self.evaluator.baseline.reference(self.graph)
         assert reference is not None
+        if self.evaluator.job.probes:  # the other lengths differ only in their masks
+            reference = Reference(self.graph, reference.feeds[:1], self.devices.cpu)
         prober = Prober(self.cut, reference, self.devices, self.evaluator.passed)
         return prober.probe(self.rounded_intervals, partial(self.progress, "verifying each group"))
 
@@ -238,8 +242,15 @@ class Evaluation:
     @property
     def run_shows_the_partition(self) -> bool:
         """The artifact's own run is the check of a lone partition that ends the model."""
-        is_last = len(self.cut.npu_partitions) == 1 and self.cut.partitions[-1].accelerated
+        last = self.cut.partitions[-1] if self.cut.partitions else None
+        only_converts = last and all(self._only_converts(node) for node in last.nodes)
+        is_last = len(self.cut.npu_partitions) == 1 and bool(
+            last and (last.accelerated or only_converts)
+        )
         return is_last and not (self.probed.untried or self.end_to_end.source_run.random)
+
+    def _only_converts(self, node: int) -> bool:
+        return self.cut.on_cpu.get(node) in (reasons.AT_THE_CUT, FOR_PADDING)
 
     @cached_property
     def end_to_end(self) -> EndToEnd:

@@ -33,7 +33,7 @@ def of_levels(best: Evaluation) -> list[Hazard]:
     if (reached := lowest(best.verdicts)) is None:
         return []
     found = [*ruinous_levels(best.end_to_end, best.cut.on_npu, reached, best.devices.cpu)]
-    readers = (n for inputs, _ in found for name in inputs for n in best.graph.touching(name))
+    readers = (node for name, _ in found for node in best.graph.touching(name))
     if not (names := best.prepared.user_nodes(readers)):
         return []
     conditions = ", or ".join(condition for _, condition in found)

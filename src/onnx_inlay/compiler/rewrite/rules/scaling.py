@@ -162,7 +162,7 @@ class _Region:
 
     def _range(self, value: Tensor) -> Range | None:
         if value.is_constant:
-            return range_of([value.value])
+            return range_of(value.value)
         return self._op.context.ranges.get(value.name)
 
     def _holds(self, value: Tensor, exponent: float) -> bool:
