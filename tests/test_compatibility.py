@@ -43,7 +43,8 @@ RESULTS = {
     "MemoryReport": "mapped_bytes borrowed_bytes copied_bytes copies private_bytes "
     "cache cache_reason unknown_bytes",
     "Plan": "format model target dims partitions nodes fusions blockers repairs verification notes "
-    "rewrites constants variants left_on_cpu in_float speed precision bounds kept_outputs npu_share",
+    "rewrites constants variants left_on_cpu in_float speed precision bounds kept_outputs "
+    "npu_share",
 }
 ERRORS = {
     "InlayError": [Exception],

@@ -74,6 +74,7 @@ def test_the_compatibility_record_is_kept_and_another_architecture_is_refused(ca
 
 
 class Device(CpuTarget):
+    context_path = NotImplemented
     attach = loadable = open = on_a_device = misfit = start_failure = read_profile = NotImplemented
 
     def check(self):

@@ -19,7 +19,7 @@ from onnx_inlay.compiler.request import (
     Policy,
 )
 from onnx_inlay.compiler.user_metric import Metric, read_metric
-from onnx_inlay.errors import ArtifactError, InputError
+from onnx_inlay.errors import ArtifactError, InputError, ModelError
 from onnx_inlay.feeds.bounds import UpTo
 from onnx_inlay.feeds.given import Inputs
 from onnx_inlay.feeds.variants import Dims
@@ -228,7 +228,9 @@ def verify(
     """
     first = Source.from_file(artifact)
     manifest, _ = _stored(first)
-    others = (Source.from_file(Path(artifact).with_name(v.file)) for v in manifest.variants[1:])
+    others = (
+        Source.from_file(manifest.path_of(v, Path(artifact).parent)) for v in manifest.variants[1:]
+    )
     variants = [first, *map(manifest.check_variant, others)]
     pairs = read_jobs_of([(each, _stored(each)[1]) for each in variants], source, inputs)
     original = read_original(reference, pairs[0][1])
@@ -238,8 +240,10 @@ def verify(
     with open_devices(target, cache, timeout, 1) as devices:
         if manifest.shared and devices.npu.host() != "npu":
             raise ArtifactError(f"{first.name} {SHARED_NEEDS_A_DEVICE}")
-        if devices.npu.host() == "npu" and (misfit := devices.cpu.call(target.misfit, {})):
-            raise ArtifactError(f"{first.name} {misfit}")
+        on_a_device = devices.npu.host() == "npu"
+        misfit = devices.cpu.call(target.misfit, {}, manifest.uses_floats) if on_a_device else None
+        if misfit and not misfit.is_usable:
+            raise ArtifactError(f"{first.name} {misfit.why}")
         for variant, job in pairs:
             path, (own, placed) = Path(variant.given), _stored(variant)
             own.check_side_files(variant, devices.store.fingerprint)
@@ -260,6 +264,9 @@ def _decoder(
 ) -> Decoder | None:
     if not is_genai_folder(Path(model)):
         if context is not None or chunk is not None:
+            if not Path(model).is_file():
+                trouble = "has no genai_config.json" if Path(model).exists() else "does not exist"
+                raise ModelError(f"{model} {trouble}. Give the folder that genai's builder wrote.")
             raise InputError("--context and --prompt-chunk are for a genai folder. Use --dim.")
         return None
     if for_a_file:

@@ -226,6 +226,7 @@ def _start_python(module: str) -> "subprocess.Popen[bytes]":
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
     except OSError as error:
         raise ChildError("start", f"{python} cannot be started: {error.strerror}") from None

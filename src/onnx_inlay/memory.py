@@ -23,9 +23,12 @@ def private_bytes() -> int:
         return (resident - shared) * mmap.PAGESIZE
     import psutil
 
-    # Windows counts a page of a mapped file as unique until a second process touches it.
-    memory = psutil.Process().memory_full_info()
-    return int(getattr(memory, "private", memory.uss))
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().private)
+    try:
+        return int(psutil.Process().memory_full_info().uss)
+    except (OSError, psutil.Error):  # a sandbox may refuse, and no load must fail for that
+        return 0
 
 
 def peak_bytes() -> int:

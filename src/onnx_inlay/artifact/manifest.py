@@ -43,6 +43,8 @@ class Manifest(NamedTuple):
     """A digest that only the variants of one compile have in common."""
     bounds: Mapping[str, int] = {}
     """The most for some free dimensions, and for the sizes that arise at some nodes."""
+    uses_floats: bool | None = None
+    """Do its contexts? None if an earlier release built it."""
 
     def dumps(self) -> str:
         target = {"name": self.target, "soc": self.soc, "sdk_version": self.sdk_version}
@@ -53,6 +55,7 @@ class Manifest(NamedTuple):
             "files": files,
             "contexts": self.contexts,
             "bounds": dict(self.bounds),
+            "uses_floats": self.uses_floats,
         }
         variants = [variant._asdict() for variant in self.variants]
         return json.dumps(
@@ -78,7 +81,8 @@ class Manifest(NamedTuple):
             options = dict(record["target"].get("options", {}))
             rest = int(record["contexts"]), variants, bool(record.get("shared")), options
             bounds = {str(name): int(most) for name, most in record.get("bounds", {}).items()}
-            return cls(target[0], target[1], target[2], files, *rest, record.get("family"), bounds)
+            later = record.get("family"), bounds, record.get("uses_floats")
+            return cls(target[0], target[1], target[2], files, *rest, *later)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise ArtifactError(
                 f"{name} has a damaged artifact record. Compile it again."
@@ -87,6 +91,11 @@ class Manifest(NamedTuple):
     def is_family(self, other: Source) -> bool:
         record = other.outline.metadata.get(MANIFEST_KEY)
         return record is not None and self.loads(record, other.name).family == self.family
+
+    def path_of(self, variant: VariantFile, folder: Path) -> Path:
+        """If its compile was killed while it published, a variant still waits beside its name."""
+        waiting = waiting_name(final := folder / variant.file)
+        return waiting if waiting.exists() and self.is_family(Source.from_file(waiting)) else final
 
     def check_variant(self, other: Source) -> Source:
         """Variants are found by name, and a later compile may have taken it."""
@@ -107,6 +116,10 @@ class Manifest(NamedTuple):
             raise ArtifactError(
                 f"{source.name} has damaged side files: {', '.join(map(repr, damaged))}. {_CURE}"
             )
+
+
+def waiting_name(file: Path) -> Path:
+    return file.with_name(f".{file.name}.waiting")
 
 
 def stored_plan(source: Source) -> str | None:

@@ -7,10 +7,12 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnx_inlay.artifact.manifest import MANIFEST_KEY, Manifest
+from onnx_inlay.artifact.manifest import MANIFEST_KEY, Manifest, waiting_name
 from onnx_inlay.errors import InlayError, OutputError
 from onnx_inlay.formats.source import Source
 from onnx_inlay.storage.stamps import file_digest
+
+_BY_CONTENT = re.compile(r"[^/\\]+\.[0-9a-f]{16}\.(weights|bin)")
 
 
 @contextlib.contextmanager
@@ -65,10 +67,35 @@ def _staging(output: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)  # left by a killed process
         staging.mkdir()
         yield staging / output.name
-        for file in sorted(staging.iterdir(), key=lambda file: file.name == output.name):
-            _move(file, output.with_name(file.name))
+        _publish(staging, output)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _publish(staging: Path, output: Path) -> None:
+    """The main file's rename decides. Files whose names the old model uses too wait until then."""
+    _finish_an_earlier_one(output)
+    main, waiting = staging / output.name, list[Path]()
+    try:
+        for file in sorted(file for file in staging.iterdir() if file != main):
+            final = output.with_name(file.name)
+            waiting += [] if _BY_CONTENT.fullmatch(file.name) else [final]
+            _move(file, waiting_name(final) if final in waiting else final)
+        _move(main, output)
+    finally:  # also at an interrupt, whichever side of that rename it comes
+        for final in waiting:
+            if main.exists():
+                waiting_name(final).unlink(missing_ok=True)
+            else:
+                _move(waiting_name(final), final)
+
+
+def _finish_an_earlier_one(output: Path) -> None:
+    """It may have been killed with its variants still waiting."""
+    with contextlib.suppress(InlayError, KeyError, FileNotFoundError):
+        manifest = Manifest.loads(Source.from_file(output).outline.metadata[MANIFEST_KEY], "")
+        for variant in manifest.variants[1:]:
+            manifest.path_of(variant, output.parent).replace(output.with_name(variant.file))
 
 
 def _remove_unused(stale: set[str], folder: Path) -> None:
@@ -109,7 +136,7 @@ def _own_side_files(model: Path, of: Manifest | None = None) -> set[str]:
         return set()
     names = {*(manifest.files if manifest else ())}
     names.update(weight.location for weight in source.outline.weights if weight.location)
-    own = {name for name in names if re.fullmatch(r"[^/\\]+\.[0-9a-f]{16}\.(weights|bin)", name)}
+    own = {name for name in names if _BY_CONTENT.fullmatch(name)}
     if of:
         return own | {model.name}
     variants = manifest.variants[1:] if manifest else ()
@@ -125,3 +152,4 @@ def _move(file: Path, destination: Path) -> None:
         # Windows will not replace a file that a session has mapped. The same bytes will do.
         if not destination.is_file() or file_digest(destination) != file_digest(file):
             raise
+        file.unlink()

@@ -29,7 +29,8 @@ def read_config(context: click.Context, _option: object, path: Path | None) -> N
     try:
         settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
-        raise InputError(f"{path} is not TOML in UTF-8: {error}.") from None
+        hint = " Put a path with backslashes in single quotes." * ("Unescaped" in str(error))
+        raise InputError(f"{path} is not TOML in UTF-8: {error}.{hint}") from None
     flags = _flags_by_keyword(context)
     defaults = {}
     for key, value in settings.items():
@@ -37,6 +38,16 @@ def read_config(context: click.Context, _option: object, path: Path | None) -> N
             nearest = get_close_matches(key, flags, 1)
             hint = f"Did you mean {nearest[0]!r}?" if nearest else f"There are {', '.join(flags)}."
             raise InputError(f"{path} has the unknown key {key!r}. {hint}")
+        misplaced = (
+            [name for name in value if name in flags]
+            if key == "options" and isinstance(value, dict)
+            else []
+        )
+        if misplaced:
+            raise InputError(
+                f"in {path}, {misplaced[0]} is below [options], which makes it an option of the "
+                "plugin. Move it above the first table."
+            )
         defaults[key] = _default(flags[key], value, path)
         try:
             flags[key].type_cast_value(context, defaults[key])
@@ -69,5 +80,5 @@ def _default(flag: click.Option, value: Any, config: Path) -> Any:
         return [f"{name}={form(item)}" for name, item in value.items()]
     texts = [str(item) for item in (value if isinstance(value, list) else [value])]
     if isinstance(flag.type, click.Path) or flag.name == "metric":
-        texts = [str(config.parent / text) for text in texts]
+        texts = [str(config.parent / Path(text.replace("\\", "/")).expanduser()) for text in texts]
     return texts if flag.multiple else texts[0]

@@ -107,7 +107,9 @@ def _loading(folder: Path) -> str:
         raise InlayError(f"the packed cache does not work: {reason}. Loads still work without it.")
     if not np.array_equal(session.run(None, feed), open_stock(model).run(None, feed)):
         raise InlayError("the packed cache changes a result. Pass cache=False, and report this.")
-    mapped = phrases.size(session.memory_report().mapped_bytes)
+    if (report := session.memory_report()).unknown_bytes:
+        return "a tiny model gives stock's outputs. This system does not show how much is mapped"
+    mapped = phrases.size(report.mapped_bytes)
     return f"a tiny model gives stock's outputs with {mapped} mapped"
 
 

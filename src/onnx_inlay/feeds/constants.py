@@ -34,7 +34,9 @@ def freeze_inputs(model: ModelProto, constants: Feed) -> None:
 
 def without_constants(feed: Mapping[str, Any], constants: Feed, label: str) -> Feed:
     for name in constants.keys() & feed.keys():
-        if not np.array_equal(np.ravel(feed[name]), constants[name].ravel()):
+        given, fixed = np.ravel(feed[name]), constants[name].ravel()
+        are_floats = given.dtype.kind == fixed.dtype.kind == "f"
+        if not np.array_equal(given.astype(fixed.dtype) if are_floats else given, fixed):
             raise InputError(
                 f"in {label}, {name!r} is not the value that --const gives it. "
                 "Make them agree, or leave it out of the feed."

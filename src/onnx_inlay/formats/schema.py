@@ -51,6 +51,11 @@ def parse(model: bytes, name: str = "the model") -> ModelProto:
     try:
         return ModelProto.FromString(model)
     except DecodeError as error:
+        if "MaxDepth" in str(error):
+            raise ModelError(
+                f"{name} has subgraphs nested too deeply for protobuf, which stops at about 32. "
+                "Export it with fewer levels of control flow."
+            ) from None
         raise ModelError(f"{name} is damaged: {error}. Download or export it again.") from None
 
 

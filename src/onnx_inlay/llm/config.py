@@ -53,13 +53,17 @@ def read_decoder(folder: Path, context: int | None, chunk: int | None) -> Decode
         inputs, outputs = decoder["inputs"], decoder["outputs"]
         count = decoder["num_hidden_layers"]
         caches, counter = _caches(decoder, range(count)), _caches(decoder, [count])
-        context, chunk = _lengths(int(model["context_length"]), context, chunk)
+        if not math.isfinite(longest := model["context_length"]):
+            raise ModelError(
+                f"{folder / FILE} has a context_length of {longest}. Give it a number."
+            )
+        context, chunk = _lengths(int(longest), context, chunk)
         shape = 1, int(decoder["num_key_value_heads"]), context, int(decoder["head_size"])
         place = folder, config, folder / decoder["filename"], int(model["vocab_size"])
         return Decoder(*place, inputs, outputs, caches, shape, chunk, counter)
     except InputError:
         raise
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise ModelError(
             f"{folder / FILE} is not a decoder's configuration ({error!r}). Build the folder again."
         ) from None

@@ -58,6 +58,7 @@ def compile_folder(
     policy, checks, packaging = choices
     if not isinstance(target := devices.npu.target, ServesChat):
         raise TargetError(f"the {target.name} target takes no genai folder. Give its model.")
+    padding = tokens.padding_id(decoder)
     with devices.store.scratch() as scratch:
         jobs = static_jobs(decoder, scratch, devices, progress)
         done = compilation.settle(jobs, policy, checks, devices, progress)
@@ -77,7 +78,6 @@ def compile_folder(
     plans = [_with_decoding(plan, found) for plan in plans]
     compilation.store_plans(plans, path)
     provider = target.genai_provider() if plans[0].npu_partitions else {}
-    padding = tokens.padding_id(decoder)
     for name, length in zip(files, (decoder.chunk, 1), strict=True):
         count_tokens(decoder, path.with_name(name), length, padding)
     written = config.compiled_config(decoder, files, provider, padding)

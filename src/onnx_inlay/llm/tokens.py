@@ -25,7 +25,11 @@ def padding_id(decoder: Decoder) -> int:
     """genai ends a prompt at its first padding token, which is often also the end of a turn."""
     model = decoder.config["model"]
     templates = [decoder.folder / name for name in ("chat_template.jinja", "tokenizer_config.json")]
-    template = next((path.read_text("utf-8") for path in templates if path.is_file()), "")
+    path = next((path for path in templates if path.is_file()), None)
+    try:
+        template = path.read_text("utf-8") if path else ""
+    except UnicodeError:
+        raise ModelError(f"{path} is not UTF-8, which genai needs. Save it as that.") from None
     ends = model.get("eos_token_id", [])
     in_use = {model.get("bos_token_id"), *(ends if isinstance(ends, list) else [ends])}
     added = json.loads((decoder.folder / "tokenizer.json").read_bytes()).get("added_tokens", ())

@@ -1,5 +1,6 @@
 """What loading an artifact needs: its side files checked, and its target's provider."""
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,10 @@ class Artifact:
         manifest.check_side_files(source, fingerprint)
         route = routes.from_files(source)
         entries, model = dict(route.entries), route.model
-        if source.folder:  # contexts are looked for beside this path
-            entries[CONTEXT_PATH] = str(source.folder / "artifact.onnx")
+        if source.folder and any(name.endswith(".bin") for name in manifest.files):
+            entries[CONTEXT_PATH] = target_named(manifest.target, manifest.soc).context_path(
+                source.folder
+            )
         if manifest.shared:
             if not target_named(manifest.target, manifest.soc).on_a_device():
                 raise ArtifactError(f"{source.name} {SHARED_NEEDS_A_DEVICE}")
@@ -53,8 +56,10 @@ class Artifact:
             return None
         if is_newer(self._manifest.sdk_version, target.sdk_version):
             raise ArtifactError(f"{self._source.name} needs a newer SDK. {self._cure()}")
-        if misfit := target.misfit(self._asked):
-            raise ArtifactError(f"{self._source.name} {misfit}")
+        if misfit := target.misfit(self._asked, self._manifest.uses_floats):
+            if not misfit.is_usable:
+                raise ArtifactError(f"{self._source.name} {misfit.why}")
+            warnings.warn(f"{self._source.name} {misfit.why}", RuntimeWarning, stacklevel=2)
         options = self._caller.copy()
         if options.log_severity_level < 0:  # the plugin warns of features that nobody asked for
             options.log_severity_level = _ONLY_ERRORS

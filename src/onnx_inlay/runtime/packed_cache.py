@@ -58,6 +58,10 @@ class PackedCache:
                 self._store.evict(spare=entry.folder)
             except OSError as error:
                 raise NotCachedError(f"the cache cannot be written: {error}") from None
+        if entry.data.get("as_exact"):
+            self._packing = self._packing._replace(exact=True)
+            self._name = self._key(self._summary.digest)
+            return self.route()
         if refusal := entry.data.get("refusal"):
             raise NotCachedError(refusal)
         ranges = {os.path.realpath(entry.folder / PACKED_WEIGHTS): entry.data["ranges"]}
@@ -94,9 +98,13 @@ class PackedCache:
             data = self._pack(path, folder)
             if self._key(self._store.fingerprint(path)) != self._name:
                 raise NotCachedError("the model changed while its entry was being built")
-            if (needs := sum(file.stat().st_size for file in folder.iterdir())) > self._store.limit:
+            if (
+                "ranges" in data
+                and (needs := sum(file.stat().st_size for file in folder.iterdir()))
+                > self._store.limit
+            ):
                 data = {"refusal": _TOO_LARGE, "needs": needs}
-            if "refusal" in data:  # published all the same, so that later loads don't try again
+            if "ranges" not in data:  # published all the same, so that later loads don't try again
                 for file in folder.iterdir():
                     file.unlink()
             return self._store.publish(self._name, folder, source.given, data)

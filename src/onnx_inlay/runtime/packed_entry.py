@@ -1,6 +1,5 @@
 """Build an entry of the packed cache. This runs in a child process, where one can start."""
 
-import contextlib
 import shutil
 from pathlib import Path
 from typing import Any
@@ -25,17 +24,20 @@ _SAVING = {
 
 
 def pack(path: Path, base_dir: Path | None, packing: Packing, folder: Path) -> dict[str, Any]:
-    """Returns the entry's layout, or a refusal that holds for good. Passing faults are raised."""
+    """Returns the entry's layout, a refusal that holds for good, or that the exact entry will do.
+
+    Passing faults are raised.
+    """
     route = routes.from_files(Source.from_file(path, base_dir))
     if SPARSE in route.layout.copies and not can_save_sparse_tensors():
         return {"refusal": f"ONNX Runtime {ort.__version__} cannot save its sparse tensors"}
     if not packing.exact:
         from onnx_inlay.runtime import inexact
 
-        with contextlib.suppress(inexact.NoGainError):
+        try:
             return inexact.pack(route, packing, folder, _save)
-        for file in folder.iterdir():
-            file.unlink()
+        except inexact.NoGainError:
+            return {"as_exact": True}
     return _save(route, packing, folder)
 
 

@@ -171,7 +171,7 @@ class InferenceSession(ForkAwareSession):
         if manifest.variants and folder is not None:
             given = self._sess_options_initial, providers, provider_options
             others = [
-                InferenceSession(folder / variant.file, *given, **self._keywords)
+                InferenceSession(manifest.path_of(variant, folder), *given, **self._keywords)
                 for variant in manifest.variants[1:]
             ]
             for other in others:

@@ -27,6 +27,12 @@ class Timing(NamedTuple):
     unit: str
 
 
+class Misfit(NamedTuple):
+    why: str
+    """It follows the artifact's name."""
+    is_usable: bool
+
+
 class Estimate(NamedTuple):
     """Of one piece, on the reference chip."""
 
@@ -65,6 +71,9 @@ class Loads(Target, Protocol):
     def attach(self, options: Any, asked: ProviderOptions) -> None:
         """Add the provider to `SessionOptions`, with whatever the caller asked of it by name."""
 
+    def context_path(self, folder: Path) -> str:
+        """The session entry with which it finds the contexts in this folder."""
+
     def loadable(self, artifact: bytes) -> bytes:
         """An artifact's graph, in a form that this machine loads."""
 
@@ -77,8 +86,8 @@ class Loads(Target, Protocol):
     def own_chip(self) -> str | None:
         """This machine's, named as `soc` would be. None off a device, or if it is unknown."""
 
-    def misfit(self, asked: ProviderOptions) -> str | None:
-        """Why what was built for `soc` must not run here with these options."""
+    def misfit(self, asked: ProviderOptions, uses_floats: bool | None) -> Misfit | None:
+        """Of what was built for `soc`, here and with these options. An old artifact gives None."""
 
     def start_failure(self, asked: ProviderOptions) -> str | None:
         """The software's own words, if it cannot start with these options."""

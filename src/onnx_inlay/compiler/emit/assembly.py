@@ -1,6 +1,7 @@
 """Splice built pieces and CPU nodes into one model, with side files for contexts and weights."""
 
 import json
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -77,16 +78,8 @@ def assemble(
         listed = variants if parts[1:] and part is parts[0] else []
         shared = packaging.share_weights and bool(part.built)
         software = target.name, target.soc, target.sdk_version
-        manifest = Manifest(
-            *software,
-            own,
-            len(part.built),
-            listed,
-            shared,
-            target.options,
-            family,
-            dict(part.bounds),
-        )
+        manifest = Manifest(*software, own, len(part.built), listed, shared, target.options, family)
+        manifest = manifest._replace(bounds=dict(part.bounds), uses_floats=part.cut.uses_floats)
         part.path.write_bytes(model + _metadata(MANIFEST_KEY, manifest.dumps()))
     return notes
 
@@ -197,7 +190,8 @@ def _bring_context(
         attributes["embed_mode"].i, context.s = 1, original.read_bytes()
         return
     content = store.fingerprint(original)
-    name = side_file_name(beside.stem, content, "bin")
+    # On Windows, a plugin may read this name in the local code page.
+    name = side_file_name(re.sub(r"[^ -~]", "_", beside.stem), content, "bin")
     if not beside.with_name(name).exists():
         shutil.copyfile(original, beside.with_name(name))
     files[name], context.s = (original.stat().st_size, content), name.encode()

@@ -1,15 +1,17 @@
 """Build the partitions of all variants again, over one set of weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from onnx_inlay.compiler.check.judge import USABLE, worst
 from onnx_inlay.compiler.check.piece_runner import Inputs, PieceRunner, failure_in
 from onnx_inlay.compiler.emit.assembly import Part
 from onnx_inlay.compiler.execution.devices import Devices
+from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.errors import CompileError, VerificationError
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.sessions import Feed
 
 _CURE = "Compile without --share-weights."
 
@@ -22,15 +24,22 @@ def share_weights(
     owned = [(part.cut, own, piece) for part, own in pairs for piece in part.cut.pieces()]
     feeds = [own.feeds_for(piece) if own else [] for _, own, piece in owned]
     models = [folder / f"piece{index}.onnx" for index in range(len(owned))]
-    try:
-        results = devices.npu.build_together([piece for *_, piece in owned], models, feeds)
-    except ChildError as error:
-        raise CompileError(
-            f"the weights cannot be shared: {plain_message(error)}. {_CURE}"
-        ) from None
-    for (cut, own, piece), actual in zip(owned, results, strict=True):
+    pieces, limit = [piece for *_, piece in owned], devices.npu.target.largest_context
+    binaries = [number for part in parts for number in _binaries(part.cut, limit)]
+    results: dict[int, list[Feed]] = {}
+    for binary in dict.fromkeys(binaries):
+        members = [index for index, number in enumerate(binaries) if number == binary]
+        chosen = [pieces[n] for n in members], [models[n] for n in members]
+        try:
+            found = devices.npu.build_together(*chosen, [feeds[n] for n in members])
+        except ChildError as error:
+            raise CompileError(
+                f"the weights cannot be shared: {plain_message(error)}. {_CURE}"
+            ) from None
+        results |= zip(members, found, strict=True)
+    for index, (cut, own, piece) in enumerate(owned):
         nodes = cut.prepared.graph.only_live(piece.nodes)
-        verdicts = PieceRunner(cut, devices).judge([nodes], own, actual) if own else {}
+        verdicts = PieceRunner(cut, devices).judge([nodes], own, results[index]) if own else {}
         poor = (found for found in verdicts.values() if not USABLE.met_by(found.score))
         if failure := failure_in(worst(poor)):
             raise VerificationError(f"with shared weights, {failure}. {_CURE}")
@@ -39,3 +48,15 @@ def share_weights(
         part._replace(built=[piece._replace(model=next(shared)) for piece in part.built])
         for part in parts
     ]
+
+
+def _binaries(cut: Cut, limit: int) -> Iterator[int]:
+    """The one that each partition goes into. Variants have their weights in one order."""
+    graph, number, held = cut.prepared.graph, 0, 0
+    for nodes in cut.npu_partitions:
+        names = {name for node in graph.with_constants(nodes) for name in graph.reads[node]}
+        size = sum(graph.values[name].size for name in names & graph.initializers.keys())
+        if held and held + size > limit:
+            number, held = number + 1, 0
+        held += size
+        yield number

@@ -13,6 +13,7 @@ from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.placement import Placement
 from onnx_inlay.compiler.partition.scheduling import solve, whole_groups
 from onnx_inlay.compiler.partition.size_limit import split
+from onnx_inlay.compiler.partition.survey import is_float_op
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Reason
 from onnx_inlay.compiler.request import Policy
@@ -36,6 +37,13 @@ class Cut:
     @cached_property
     def on_npu(self) -> set[int]:
         return {node for nodes in self.npu_partitions for node in nodes}
+
+    @property
+    def uses_floats(self) -> bool:
+        """Does the NPU compute in them?"""
+        graph, groups = self.prepared.graph, self.placement.groups(self.on_npu)
+        working = (group.nodes for group in groups if total_macs(graph, group.nodes))
+        return any(is_float_op(graph, nodes) for nodes in working)
 
     def inside_fusions(self) -> set[str]:
         graph = self.prepared.graph

@@ -60,7 +60,7 @@ def survey(
     return replace(draft.placement(), refused_constants=refused_constants)
 
 
-def _is_float_op(graph: Graph, nodes: Sequence[int]) -> bool:
+def is_float_op(graph: Graph, nodes: Sequence[int]) -> bool:
     names = (name for node in nodes for name in (*graph.reads[node], *graph.writes[node]))
     return not any(map(graph.is_qdq, nodes)) and any(graph.values[name].is_float for name in names)
 
@@ -187,7 +187,7 @@ class _Draft:
             self._accepted |= dict.fromkeys(live, group)
         elif live:
             reason = reasons.refused(graph, graph.centre(live), group.refusal, self._npu.target)
-            if _is_float_op(graph, live) and not self._npu.computes_floats():
+            if is_float_op(graph, live) and not self._npu.computes_floats():
                 reason = reasons.must_be_quantised(self._npu.target.soc)
             self._on_cpu |= dict.fromkeys(live, reason)
 

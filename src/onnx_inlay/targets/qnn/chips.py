@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from onnx_inlay.errors import TargetError
+from onnx_inlay.targets.abilities import Misfit
 
 
 class Chip(NamedTuple):
@@ -12,6 +13,7 @@ class Chip(NamedTuple):
     architecture: int | None = None
     """The Hexagon version that its contexts are built for."""
     sold_as: tuple[str, ...] = ()
+    has_fp16: bool = True
 
 
 CHIPS = (
@@ -19,19 +21,19 @@ CHIPS = (
     Chip("SM8450", 36, 69, ("8 Gen 1",)),
     Chip("SM8475", 42, 69, ("8+ Gen 1",)),
     Chip("SM8550", 43, 73, ("8 Gen 2",)),
-    Chip("SM8635", 68, 73, ("8s Gen 3",)),
+    Chip("SM8635", 68, 73, ("8s Gen 3",), has_fp16=False),
     Chip("SM8650", 57, 75, ("8 Gen 3",)),
-    Chip("SM8735", 85, 73, ("8s Gen 4",)),
+    Chip("SM8735", 85, 73, ("8s Gen 4",), has_fp16=False),
     Chip("SM8750", 69, 79, ("8 Elite",)),
     Chip("SM8850", 87, 81, ("8 Elite Gen 5",)),
     Chip("SM8975", 103, 85),
-    Chip("SM7325", 35, 68, ("778G",)),
-    Chip("SM7675", 70, 73, ("7+ Gen 3",)),
-    Chip("SM7750", 86, 73, ("7 Gen 4",)),
-    Chip("SC8280X", 37, 68, ("8cx Gen 3", "SC8280XP")),
+    Chip("SM7325", 35, 68, ("778G",), has_fp16=False),
+    Chip("SM7675", 70, 73, ("7+ Gen 3",), has_fp16=False),
+    Chip("SM7750", 86, 73, ("7 Gen 4",), has_fp16=False),
+    Chip("SC8280X", 37, 68, ("8cx Gen 3", "SC8280XP"), has_fp16=False),
     Chip("SC8380XP", 60, 73, ("X Elite", "X Plus")),
     Chip("SC8480XP", 88, 81, ("X2 Elite", "X2 Elite Extreme")),
-    Chip("QCM6490", 93, 68, ("QCS6490",)),
+    Chip("QCM6490", 93, 68, ("QCS6490",), has_fp16=False),
     Chip("QCS8275", 82, 75),
     Chip("QCS8550", 66, 73),
     Chip("QCS9075", 77, 73),
@@ -39,14 +41,16 @@ CHIPS = (
 )
 KNOWN_CHIPS = "Known chips: " + ", ".join(chip.name for chip in CHIPS)
 _LAPTOP_PARTS = {"X1": "SC8380XP", "X2": "SC8480XP"}
+_BIN = re.compile(r"(?i)(?<=\d{4})(-\d)?-[a-z]{2}$")
+"""Follows a part's number, as in SM8750-AB."""
 _LARGEST_NUMBER = 999
 
 
 def find_chip(soc: str | int) -> Chip:
     """By any of its names, or its number. An unlisted number is for the plugin to judge."""
     text = _plain(str(soc))
-    if text in _BY_NAME:
-        return _BY_NAME[text]
+    if chip := _BY_NAME.get(text) or _BY_NAME.get(_plain(_BIN.sub("", str(soc)))):
+        return chip
     if text.isdecimal() and len(text) < 6 and 0 < (number := int(text)) <= _LARGEST_NUMBER:
         return next((chip for chip in CHIPS if chip.number == number), Chip(str(number), number))
     from difflib import get_close_matches
@@ -56,6 +60,25 @@ def find_chip(soc: str | int) -> Chip:
     raise TargetError(
         f"unknown chip {soc!r}.{hint} {KNOWN_CHIPS}. Any other can be given by its QNN number."
     )
+
+
+def misfit(built_for: Chip, here: Chip, uses_floats: bool | None) -> Misfit | None:
+    """The plugin rates a binary for an older architecture as usable. It does not look at fp16."""
+    if built_for.architecture is None or here.architecture is None:
+        return None
+    cure = f"Compile it with --soc {here.name}"
+    if uses_floats is not False and built_for.has_fp16 and not here.has_fp16:
+        why = (
+            f"was built for {built_for.name}, and {here.name} has no fp16. {cure} --quantize auto."
+        )
+        return Misfit(why, uses_floats is None and built_for.architecture <= here.architecture)
+    if built_for.architecture == here.architecture:
+        return None
+    why = (
+        f"was built for {built_for.name} (Hexagon v{built_for.architecture}), and would run on "
+        f"{here.name} (v{here.architecture}). {cure}."
+    )
+    return Misfit(why, built_for.architecture < here.architecture)
 
 
 def described_chip(description: str) -> Chip | None:
@@ -69,7 +92,9 @@ def described_chip(description: str) -> Chip | None:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"QUALCOMM|SNAPDRAGON|[\s_]|(?<!^)-", "", name.upper()).replace("+", "PLUS")
+    return re.sub(r"QUALCOMM|SNAPDRAGON|\((R|TM)\)|[®™\s_]|(?<!^)-", "", name.upper()).replace(
+        "+", "PLUS"
+    )
 
 
 _BY_NAME = {_plain(name): chip for chip in CHIPS for name in (chip.name, *chip.sold_as)}

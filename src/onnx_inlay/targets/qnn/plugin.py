@@ -12,6 +12,7 @@ from onnx_inlay.errors import TargetError
 from onnx_inlay.forking import ForkSafeLock
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.targets.qnn.chips import Chip, described_chip
+from onnx_inlay.targets.qnn.paths import plain_path
 
 PROVIDER = "QNNExecutionProvider"
 NEWEST_TESTED = "2.7"
@@ -34,7 +35,8 @@ def devices() -> list[Any]:
     with _registering:
         if not _registered():
             try:
-                ort.register_execution_provider_library(PROVIDER, package().get_library_path())
+                library = package().get_library_path()
+                ort.register_execution_provider_library(PROVIDER, plain_path(library) or library)
             except TargetError:
                 raise
             except Exception as error:
@@ -43,7 +45,10 @@ def devices() -> list[Any]:
                     "Run `pip install --force-reinstall onnxruntime-qnn onnxruntime`."
                 ) from None
     if not (found := _registered()):
-        raise TargetError("the QNN plugin finds no device here. Check the NPU's driver.")
+        raise TargetError(
+            "the QNN plugin finds no NPU here, and its emulator runs only on x86-64. Compile on an "
+            "x86-64 machine, and copy the artifact to the device."
+        )
     return [d for d in found if d.device.type == ort.OrtHardwareDeviceType.NPU] or found[:1]
 
 
@@ -76,7 +81,9 @@ def may_read(option: str) -> bool:
 
 
 def add_provider(options: Any, settings: Mapping[str, str]) -> None:
-    backend = {} if "backend_type" in settings else {"backend_path": package().get_qnn_htp_path()}
+    library = plain_path(package().get_qnn_htp_path())
+    backend = {"backend_path": library} if library else {"backend_type": "htp"}
+    backend = {} if {"backend_type", "backend_path"} & settings.keys() else backend
     options.add_provider_for_devices(devices(), {**backend, **settings})
 
 

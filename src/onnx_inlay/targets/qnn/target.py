@@ -26,6 +26,7 @@ from onnx_inlay.ort.sessions import (
 from onnx_inlay.targets.abilities import (
     DeviceTime,
     Estimate,
+    Misfit,
     Objection,
     ProviderOptions,
     Timing,
@@ -34,8 +35,9 @@ from onnx_inlay.targets.abilities import (
 from onnx_inlay.targets.protocol import Arithmetic, Group, Host
 from onnx_inlay.targets.qnn import log_parser, plugin, provider_options
 from onnx_inlay.targets.qnn.bad_regions import BAD_REGIONS
-from onnx_inlay.targets.qnn.chips import KNOWN_CHIPS, find_chip
+from onnx_inlay.targets.qnn.chips import KNOWN_CHIPS, find_chip, misfit
 from onnx_inlay.targets.qnn.kernel_errors import KERNEL_ERRORS
+from onnx_inlay.targets.qnn.paths import plain_path, readable
 
 if TYPE_CHECKING:
     from onnx_inlay.formats.schema import ModelProto
@@ -100,7 +102,9 @@ class Qnn:
         return other
 
     def genai_provider(self) -> dict[str, dict[str, str]]:
-        return {"QNN": {"backend_type": "htp", **self._for_loading()}}
+        # With that allocator, genai keeps the cache where the NPU reads it without a copy.
+        laptop = {"htp_performance_mode": "burst", "enable_htp_shared_memory_allocator": "1"}
+        return {"QNN": {"backend_type": "htp", **laptop, **self._for_loading()}}
 
     def on_a_device(self) -> bool:
         return plugin.on_a_device()
@@ -109,19 +113,12 @@ class Qnn:
         chip = plugin.own_chip()
         return chip.name if chip else None
 
-    def misfit(self, asked: ProviderOptions) -> str | None:
+    def misfit(self, asked: ProviderOptions, uses_floats: bool | None) -> Misfit | None:
         # A device ignores `soc_model`, and the emulator plays whichever chip that names.
         played = asked.get(plugin.PROVIDER, {}).get("soc_model", "")
         is_played = played.isdecimal() and int(played) and not self.on_a_device()
         here = find_chip(played) if is_played else plugin.own_chip()
-        if here is None or None in (here.architecture, self._chip.architecture):
-            return None
-        if here.architecture == self._chip.architecture:
-            return None
-        return (
-            f"was built for {self.soc} (Hexagon v{self._chip.architecture}), and would run on "
-            f"{here.name} (v{here.architecture}). Compile it with --soc {here.name}."
-        )
+        return here and misfit(self._chip, here, uses_floats)
 
     def start_failure(self, asked: ProviderOptions) -> str | None:
         from onnx_inlay.targets.qnn import trial_models
@@ -161,7 +158,10 @@ class Qnn:
 
     def build(self, piece: Skeleton, output: Path) -> list[Group]:
         trace = output.with_name("qnn_op_trace.json")
-        tracing = {"enable_framework_op_trace": "1", "framework_op_trace_dir": str(trace.parent)}
+        tracing = {
+            "enable_framework_op_trace": "1",
+            "framework_op_trace_dir": _writable(trace.parent),
+        }
         with self._saving(piece, output, 0, **tracing) as options:
             open_stock(piece.model, options)
         if not trace.exists():  # the plugin took nothing
@@ -189,7 +189,7 @@ class Qnn:
             settings = {
                 "soc_model": str(find_chip(self.reference_chip).number),
                 "profiling_level": "detailed",
-                "profiling_file_path": str(profile := Path(folder, "profile.csv")),
+                "profiling_file_path": _writable(profile := Path(folder, "profile.csv")),
                 "enable_htp_prepare_only": "1",
             }
             with self._saving(piece, Path(folder, "piece.onnx"), 0, **settings) as options:
@@ -207,6 +207,9 @@ class Qnn:
 
         return workarounds.adjust(artifact, pieces)
 
+    def context_path(self, folder: Path) -> str:
+        return readable(folder / "artifact.onnx", "Move the artifact to a folder")
+
     def loadable(self, artifact: bytes) -> bytes:
         if artifact.count(b"EPContext") < 2 or self.on_a_device():
             return artifact
@@ -223,8 +226,8 @@ class Qnn:
         options, written = quiet_options(), model.read_bytes()
         self.attach(options, {})
         if (changed := self.loadable(written)) is written:
-            return open_stock(model, options)
-        options.add_session_config_entry(CONTEXT_PATH, str(model))
+            return open_stock(plain_path(model) or model, options)
+        options.add_session_config_entry(CONTEXT_PATH, self.context_path(model.parent))
         options.add_session_config_entry(WEIGHTS_FOLDER, str(model.parent))
         return open_stock(changed, options)
 
@@ -240,7 +243,9 @@ class Qnn:
     def _building(self, folder: StrPath, **settings: str) -> Any:
         options = literal_options(folder)
         if self.takes_attention:
-            settings["op_affinity"] = str(Path(__file__).with_name("attention_on_htp.json"))
+            settings["op_affinity"] = readable(
+                Path(__file__).with_name("attention_on_htp.json"), "Install onnx-inlay in a folder"
+            )
         # By default the plugin hands a graph's outer Q and DQ nodes back, which splits units.
         settings["offload_graph_io_quantization"] = "0"
         self.attach(options, {plugin.PROVIDER: self.options | settings})
@@ -256,7 +261,7 @@ class Qnn:
         spelling = "/".join("." * (number + 1))
         options = self._building(spelling, **settings)
         options.add_session_config_entry("ep.context_enable", "1")
-        options.add_session_config_entry(CONTEXT_PATH, str(output))
+        options.add_session_config_entry(CONTEXT_PATH, _writable(output))
         options.add_session_config_entry("ep.context_model_external_initializers_file_name", "cpu")
         with contextlib.chdir(piece.folder):
             yield options
@@ -269,6 +274,10 @@ class Qnn:
             f"the QNN plugin cannot start as {self!r}: {cause}. {KNOWN_CHIPS}. If yours is one, "
             "check the options, or run `pip install --force-reinstall onnxruntime-qnn`."
         )
+
+
+def _writable(path: Path) -> str:
+    return readable(path, "Set INLAY_CACHE_DIR and TMP to folders")
 
 
 def _ask(model: bytes, options: Any) -> tuple[list[Group], list[str]]:

@@ -20,6 +20,7 @@ def adjust(artifact: ModelProto, pieces: Sequence[ModelProto]) -> str | None:
     wanted = (entry for entry in found if entry.key.startswith(_COMPATIBILITY))
     artifact.metadata_props.extend(entry for entry in wanted if entry.key not in present)
     _keep_outputs_alive(artifact.graph)
+    load_each_binary_once(artifact.graph)
     sizes = _spill_fill_sizes(artifact.graph)
     if len(sizes) > 1:
         return (
@@ -37,6 +38,17 @@ def without_spill_fill(artifact: bytes) -> bytes:
     for size in sizes:
         size.i = 0
     return model.SerializeToString() if sizes else artifact
+
+
+def load_each_binary_once(graph: GraphProto) -> None:
+    """Each main context loads its binary. The others only look up a graph in one that is loaded."""
+    loaded = set()
+    for node in (node for node in graph.node if node.op_type == "EPContext"):
+        attributes = {attribute.name: attribute for attribute in node.attribute}
+        if "main_context" in attributes and not attributes["embed_mode"].i:
+            file = attributes["ep_cache_context"].s
+            attributes["main_context"].i = int(file not in loaded)
+            loaded.add(file)
 
 
 def _keep_outputs_alive(graph: GraphProto) -> None:
