@@ -5,6 +5,7 @@ python -m examples.chat out/chat "What is the capital of France?"
 """
 
 import json
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -24,12 +25,16 @@ def build(source, compiled):
     settings = "-p", "int4", "-e", "cpu", "--extra_options", "hf_token=false"
     downloads = source.with_name("downloads")
     run("onnxruntime_genai.models.builder", "-m", MODEL, "-o", source, "-c", downloads, *settings)
-    flags = "--soc", "SM8750", "--context", CONTEXT, "--attention", "npu", "--timeout", 3600
+    flags = "--soc", "X Elite", "--context", CONTEXT, "--attention", "npu", "--timeout", 3600
     run("onnx_inlay", "compile", source, "-o", compiled, *flags)
 
 
 def answer(folder, question, most_tokens=12):
-    model = genai.Model(str(folder))
+    config = genai.Config(str(folder))
+    if folder.name == "compiled" and platform.machine().lower() not in ("arm64", "aarch64"):
+        # The emulator has no memory to share.
+        config.set_provider_option("QNN", "enable_htp_shared_memory_allocator", "0")
+    model = genai.Model(config)
     tokenizer = genai.Tokenizer(model)
     messages = json.dumps([{"role": "user", "content": question}])
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)

@@ -142,7 +142,7 @@ def test_a_shared_binary_is_loaded_once(tmp_path):
 @pytest.mark.usefixtures("in_process")
 def test_sharing_weights_keeps_each_binary_within_the_limit(tmp_path):
     class Small(CpuTarget):
-        largest_context = 40_000
+        largest_context = 20_000
 
         def build_together(self, pieces, outputs, _feeds):
             together.append(len(pieces))

@@ -8,6 +8,7 @@ from onnx_inlay.compiler.check.piece_runner import Inputs, PieceRunner, failure_
 from onnx_inlay.compiler.emit.assembly import Part
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.partition.cut import Cut
+from onnx_inlay.compiler.partition.size_limit import context_bytes
 from onnx_inlay.errors import CompileError, VerificationError
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
@@ -54,8 +55,7 @@ def _binaries(cut: Cut, limit: int) -> Iterator[int]:
     """The one that each partition goes into. Variants have their weights in one order."""
     graph, number, held = cut.prepared.graph, 0, 0
     for nodes in cut.npu_partitions:
-        names = {name for node in graph.with_constants(nodes) for name in graph.reads[node]}
-        size = sum(graph.values[name].size for name in names & graph.initializers.keys())
+        size = sum(context_bytes(graph, node) for node in nodes)
         if held and held + size > limit:
             number, held = number + 1, 0
         held += size

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.padding import extents
 from onnx_inlay.compiler.padding.draft import Draft
@@ -37,7 +38,7 @@ class Forms:
         axes = tuple(self._extent(name, axis) for axis in range(len(self.seen[name])))
         if self.is_constant(name) or (name in graph.inputs and graph.values[name].fixed):
             return Padded(name, dtype, axes)
-        if name in self._contents and self._maker(name).op_type == "ConstantOfShape":
+        if name in self._contents and self._is_uniform(name):
             bounds = [extent.bound for extent in axes]
             return Padded(draft.operand(np.resize(self._contents[name], bounds)), dtype, axes)
         zeroed = frozenset(range(len(axes)))
@@ -100,6 +101,17 @@ class Forms:
             return not is_free[settings[0]].any()
         steps = settings[-1:] if any(node.input[4:]) else []
         return not is_free[slice(*(int(each[0]) for each in (*settings[:2], *steps)))].any()
+
+    def _is_uniform(self, name: str) -> bool:
+        """Does it hold one constant throughout, whatever its size?"""
+        maker = self._maker(name)
+        if maker.op_type in ops.ELEMENTWISE and name in self._contents:
+            return all(map(self._is_uniform, filter(None, maker.input)))
+        return maker.op_type == "ConstantOfShape" or (
+            self.is_constant(name)
+            and self._graph.values[name].elements == 1
+            and self._graph.values[name].fixed
+        )
 
     def _maker(self, name: str) -> NodeProto:
         graph = self._graph

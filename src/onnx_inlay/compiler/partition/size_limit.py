@@ -11,7 +11,7 @@ def split(
     graph: Graph, nodes: list[int], groups: Iterable[Sequence[int]], limit: int
 ) -> list[list[int]]:
     """The fewest runs of nodes that each fit. No group is cut, even if it is too large alone."""
-    held = [0, *accumulate(_context_bytes(graph, node) for node in nodes)]
+    held = [0, *accumulate(context_bytes(graph, node) for node in nodes)]
     if held[-1] <= limit:
         return [nodes]
     position = {node: index for index, node in enumerate(nodes)}
@@ -28,7 +28,7 @@ def split(
     return [nodes[start:end] for start, end in pairwise(best[len(nodes)][2])]
 
 
-def _context_bytes(graph: Graph, node: int) -> int:
+def context_bytes(graph: Graph, node: int) -> int:
     """A target stores float weights in 16 bits."""
     read = {name for part in graph.with_constants([node]) for name in graph.reads[part]}
     weights = (graph.values[name] for name in read if name in graph.initializers)

@@ -15,6 +15,10 @@ class Chip(NamedTuple):
     sold_as: tuple[str, ...] = ()
     has_fp16: bool = True
 
+    @property
+    def is_for_laptops(self) -> bool:
+        return self.name.startswith("SC")  # Qualcomm's own prefix for them
+
 
 CHIPS = (
     Chip("SM8350", 30, 68, ("888",)),

@@ -5,8 +5,15 @@ from collections.abc import Mapping
 from onnx_inlay.errors import InputError
 
 SPILL_FILL = "enable_htp_spill_fill_buffer"
+SHARED_MEMORY = "enable_htp_shared_memory_allocator"
 DEFAULTS = {"htp_graph_finalization_optimization_mode": "3", SPILL_FILL: "1"}
-_AT_LOAD = ("htp_performance_mode", "qnn_context_priority", "rpc_control_latency", "vtcm_mb")
+_AT_LOAD = (
+    "htp_performance_mode",
+    "qnn_context_priority",
+    "rpc_control_latency",
+    "vtcm_mb",
+    SHARED_MEMORY,
+)
 _HTP_ONLY, _TRACED = "Artifacts are for the HTP back end", "The compiler reads the trace itself"
 _CONTROLLED = {
     "backend_path": _HTP_ONLY,

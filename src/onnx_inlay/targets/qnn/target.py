@@ -102,9 +102,10 @@ class Qnn:
         return other
 
     def genai_provider(self) -> dict[str, dict[str, str]]:
-        # With that allocator, genai keeps the cache where the NPU reads it without a copy.
-        laptop = {"htp_performance_mode": "burst", "enable_htp_shared_memory_allocator": "1"}
-        return {"QNN": {"backend_type": "htp", **laptop, **self._for_loading()}}
+        settings = {"backend_type": "htp", "htp_performance_mode": "burst"}
+        if self._chip.is_for_laptops:  # genai then keeps the cache there, and wants a real NPU
+            settings[provider_options.SHARED_MEMORY] = "1"
+        return {"QNN": settings | self._for_loading()}
 
     def on_a_device(self) -> bool:
         return plugin.on_a_device()

@@ -10,6 +10,7 @@ from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import AttributeProto, GraphProto, ModelProto
 from onnx_inlay.targets.qnn.provider_options import SPILL_FILL
 
+_DISTINCT = "__inlay_value"
 _COMPATIBILITY = "ep_compatibility_info."
 
 
@@ -20,7 +21,8 @@ def adjust(artifact: ModelProto, pieces: Sequence[ModelProto]) -> str | None:
     wanted = (entry for entry in found if entry.key.startswith(_COMPATIBILITY))
     artifact.metadata_props.extend(entry for entry in wanted if entry.key not in present)
     _keep_outputs_alive(artifact.graph)
-    load_each_binary_once(artifact.graph)
+    _keep_inputs_apart(artifact.graph)
+    _load_each_binary_once(artifact.graph)
     sizes = _spill_fill_sizes(artifact.graph)
     if len(sizes) > 1:
         return (
@@ -40,7 +42,7 @@ def without_spill_fill(artifact: bytes) -> bytes:
     return model.SerializeToString() if sizes else artifact
 
 
-def load_each_binary_once(graph: GraphProto) -> None:
+def _load_each_binary_once(graph: GraphProto) -> None:
     """Each main context loads its binary. The others only look up a graph in one that is loaded."""
     loaded = set()
     for node in (node for node in graph.node if node.op_type == "EPContext"):
@@ -58,6 +60,26 @@ def _keep_outputs_alive(graph: GraphProto) -> None:
     contexts = [node for node in graph.node if node.op_type == "EPContext"]
     for name in (name for node in contexts for name in node.output if name not in read):
         graph.node.append(schema.make_node("Size", [name], [f"{name}/inlay_unused"]))
+
+
+def _keep_inputs_apart(graph: GraphProto) -> None:
+    """ONNX Runtime merges nodes that compute the same, and a context fails on a repeated input.
+
+    It compares their attributes, and ONNX allows any whose name starts with two underscores.
+    """
+    makers = {name: node for node in graph.node for name in node.output}
+    for context in (node for node in graph.node if node.op_type == "EPContext"):
+        kinds = set[str]()
+        for slot, maker in enumerate(map(makers.get, context.input)):
+            if (
+                maker
+                and maker.op_type in kinds
+                and all(a.name != _DISTINCT for a in maker.attribute)
+            ):
+                maker.attribute.add(
+                    name=_DISTINCT, type=AttributeProto.STRING, s=context.input[slot].encode()
+                )
+            kinds |= {maker.op_type} - {"EPContext"} if maker else set()
 
 
 def _spill_fill_sizes(graph: GraphProto) -> list[AttributeProto]:
