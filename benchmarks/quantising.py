@@ -5,9 +5,9 @@ AIMET is left out unless aimet-onnx is installed.
 """
 
 import contextlib
+import os
 import re
 import subprocess
-import time
 from importlib.util import find_spec
 from pydoc_data.topics import topics
 
@@ -64,9 +64,9 @@ def compare(name, model, feeds, bits):
     tools = {"ours": ours, "ORT": quantise} | ({"AIMET": aimet} if find_spec("aimet_onnx") else {})
     for tool, work in tools.items():
         (folder := model.parent / tool).mkdir()
-        start, title = time.perf_counter(), f"{name}, w8a{bits}, {tool}"
+        start, title = sum(os.times()[:4]), f"{name}, w8a{bits}, {tool}"
         work(model, path := folder / "model.onnx", samples, bits)
-        show(f"{title}: seconds to quantise", time.perf_counter() - start)
+        show(f"{title}: CPU seconds to quantise", sum(os.times()[:4]) - start)
         scores[tool] = -np.inf
         with contextlib.suppress(subprocess.CalledProcessError):  # the plugin may fail on it
             pairs = zip(unseen, stock.each_with_plugin(path, unseen), strict=True)

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,7 +63,7 @@ def dense(net):
     ("build", "before", "advice", "after"),
     [
         (idle, {}, "Pass --keep-idle", {"keep_idle": True}),
-        (free, {"dims": {"n": "dynamic"}}, "a size with --dim", {"dims": {"n": 4}}),
+        (free, {"dims": {"n": "dynamic"}}, "fix it with --dim", {"dims": {"n": 4}}),
         (dense, {"max_partitions": 0}, "Raise --max-partitions", {"max_partitions": 1}),
         (dense, {"cpu": "MatMul"}, "Drop that flag", {}),
     ],
@@ -75,11 +76,53 @@ def test_following_a_flag_makes_the_model_whole(tmp_path, build, before, advice,
 
 
 @plugin
-def test_the_advised_soc_with_fp16_takes_the_model(tmp_path):
+def test_a_chip_without_floats_is_said_to_be_no_use_until_the_model_is_quantised(tmp_path):
     net = Net()
     model = net.save(tmp_path, dense(net))
-    assert "pass --soc for a chip with fp16" in step_for(inlay.plan(model, inlay.Qnn("SM7325")))
-    assert is_whole(inlay.plan(model, CHIP))
+    chip, flags = inlay.Qnn("SM7325"), {"inputs": net.feed, "speed": "off"}
+    plan = inlay.compile(model, artifact_of(model), chip, **flags)
+    first_line = text.overview(plan, short=True).partition("\n")[0]
+    assert ("no use on SM7325" in first_line, "--quantize" in first_line) == (True, True)
+    assert "Verified" not in text.overview(plan)
+    assert "Pass --quantize auto" in step_for(plan)
+    assert inlay.plan(model, chip, quantize="auto", **flags).npu_share == 1
+
+
+@plugin
+def test_weights_too_wide_for_an_old_chip_are_found_by_asking_about_narrower_ones(tmp_path):
+    def quantised(dtype):
+        net = Net()
+        steps = net.random.integers(-100, 100, (64, 64)).astype(dtype)
+        weight = net.DequantizeLinear(steps, 1e-3, dtype(0))
+        return net.save(tmp_path, net.qdq(net.MatMul(net.qdq(net.input()), weight)))
+
+    (blocker,) = inlay.plan(quantised(np.int16), chip := inlay.Qnn("QCM6490")).blockers
+    assert "takes it with 8-bit weights" in blocker.cause
+    assert "--quantize w8a16" in blocker.next_step
+    plan = inlay.plan(quantised(np.int8), chip)
+    assert plan.npu_share == 1
+    assert "uint16[4, 64], constant int8[64, 64]" in " ".join(
+        text.stories(plan, ["MatMul"]).split()
+    )
+
+
+@plugin
+def test_a_float_node_in_a_quantised_model_is_not_told_to_quantise_the_model(tmp_path):
+    net = Net()
+    model = net.save(tmp_path, net.Tanh(net.dense(net.lpbq_matmul(net.input()))))
+    causes = " ".join(each.cause for each in inlay.plan(model, inlay.Qnn("QCM6490")).blockers)
+    assert ("left this node in float" in causes, "must be quantised" in causes) == (True, False)
+
+
+@in_process
+def test_the_report_says_what_an_unverified_or_an_older_plan_risks(tmp_path):
+    net = Net()
+    model = net.save(tmp_path, dense(net))
+    plan = inlay.compile(model, artifact_of(model), CpuTarget(), verify=False)
+    assert "may be wrong with no sign" in phrases.verification(plan)
+    assert "earlier release" not in text.overview(plan)
+    stored = Path(__file__).with_name("plan_format_1.json").read_text()
+    assert "verified by an earlier release" in text.overview(inlay.Plan.from_json(stored))
 
 
 @in_process

@@ -29,6 +29,7 @@ SIGNATURES = {
     "uninstall": "()",
     "partition": "(supported, tensors, groups=())",
     "plan": f"(model, target, *, {PLANNING}, speed='off', {PREPARING}, "
+    f"min_snr=None, {METRIC}, context=None, prompt_chunk=None, "
     "timeout=600, cache=True, progress=None)",
     "compile": f"(model, output, target, *, {PLANNING}, speed='tune', {PREPARING}, "
     f"verify=True, min_snr=None, {METRIC}, strict=False, save_failures=None, "
@@ -44,7 +45,7 @@ RESULTS = {
     "cache cache_reason unknown_bytes",
     "Plan": "format model target dims partitions nodes fusions blockers repairs verification notes "
     "rewrites constants variants left_on_cpu in_float speed precision bounds kept_outputs "
-    "npu_share",
+    "release npu_share",
 }
 ERRORS = {
     "InlayError": [Exception],
@@ -59,11 +60,11 @@ ERRORS = {
 }
 PLANNING_FLAGS = "soc dim shape inputs cpu max-partitions keep-idle timeout json verbose"
 PLANNING_FLAGS += " no-rewrite const option attention config speed quantize up-to keep-output"
+PLANNING_FLAGS += " min-snr metric min-metric context prompt-chunk"
 FLAGS = {
-    "compile": f"output {PLANNING_FLAGS} no-verify min-snr strict save-failures jobs reference "
-    "min-share require-verified share-weights embed save-graph context prompt-chunk "
-    "metric min-metric",
-    "verify": "source inputs reference metric min-metric json verbose",
+    "compile": f"output {PLANNING_FLAGS} no-verify strict save-failures jobs reference "
+    "min-share require-verified share-weights embed save-graph",
+    "verify": "source inputs reference metric min-metric timeout json verbose",
     "explain": f"{PLANNING_FLAGS} node html annotate all profile",
     "run": "inputs output",
     "bench": "inputs workers json",

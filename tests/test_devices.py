@@ -220,3 +220,17 @@ def test_doctor_warns_of_an_onnx_runtime_newer_than_those_tested(monkeypatch):
     checks = diagnose(CHIP)
     _, warning = next(checks), next(checks)
     assert (warning.outcome, "1.100.0 is newer" in warning.finding) == ("warning", True)
+
+
+@needs_plugin
+def test_stock_cannot_merge_two_inputs_of_a_context(tmp_path):
+    net = Net()
+    x = net.input()
+    model = net.save(tmp_path, net.Mul(net.dense(net.blocker(x)), net.blocker(net.input(name="y"))))
+    compiled_as_written(model, net.feed, verify=False)
+    artifact = onnx.load(path := artifact_of(model))
+    for node in (node for node in artifact.graph.node if node.op_type == "Softsign"):
+        node.input[0] = x  # they now compute the same, as two do once stock has optimised them
+    onnx.save(artifact, path)
+    expected = stock.on_cpu(model, net.feed | {"y": net.feed[x]})
+    assert stock.snr(expected, stock.with_plugin(path, net.feed)) > 40

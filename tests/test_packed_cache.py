@@ -1,5 +1,6 @@
 """The packed cache never gives a wrong answer, whatever happens to it or to the model."""
 
+import contextlib
 import multiprocessing
 import os
 import subprocess
@@ -125,7 +126,9 @@ def test_replacing_the_source_does_not_disturb_a_session(tmp_path, options):
     model, feed = dense_model(tmp_path, width=256)
     session = inlay.InferenceSession(model, **options)
     expected = session.run(None, feed)
-    dense_model(tmp_path, width=256, seed=1, name="new.onnx")[0].replace(model)
+    is_refused = sys.platform == "win32" and options  # it is mapped, and so Windows keeps it
+    with pytest.raises(PermissionError) if is_refused else contextlib.nullcontext():
+        dense_model(tmp_path, width=256, seed=1, name="new.onnx")[0].replace(model)
     assert_equal(session.run(None, feed), expected)
 
 

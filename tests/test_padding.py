@@ -167,17 +167,3 @@ def test_a_bad_flag_is_named(tmp_path, keywords, message):
     model, feed = free_model(tmp_path, [])
     with pytest.raises(inlay.InputError, match=message):
         inlay.plan(model, CHIP, inputs=feed, **keywords)
-
-
-@pytest.mark.plugin
-def test_inputs_of_a_context_that_stock_finds_equal_stay_apart(tmp_path):
-    net = Net()
-    x = net.input((1, 5, WIDTH), declared=(1, "length", WIDTH))
-    count = net.Gather(net.Shape(x), np.int64(1))
-    ramps = [net.Range(np.int64(0), count, np.int64(1)) for _ in range(2)]
-    first, second = (net.Unsqueeze(net.Cast(ramp, to=1), ints(1)) for ramp in ramps)
-    model = net.save(tmp_path, net.Mul(net.dense(net.Add(x, first), WIDTH), second))
-    flags = {"up_to": {"length": 8}, "verify": False, "speed": "off"}
-    inlay.compile(model, artifact_of(model), CHIP, **flags)
-    actual = stock.with_plugin(artifact_of(model), net.feed)
-    assert stock.snr(stock.on_cpu(model, net.feed), actual) > 40

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 import onnx_inlay as inlay
+from onnx_inlay.artifact.plan import Hazard, OutputLoss, QuantisationLoss
+from onnx_inlay.artifact.tradeoffs import KeptWide, Precision, PrecisionTrial
 from onnx_inlay.report.page import page as render
 from tests.support.compiling import CHIP, artifact_of, command
 from tests.support.nets import Net
@@ -153,3 +155,59 @@ def test_ten_thousand_nodes_are_searchable_and_print_whole(tmp_path, tab, plan):
     assert tab.locator("#rows tr").count() == 10_000
     tab.fill("#search", "node9999.")
     assert names(tab) == ["node9999."]
+
+
+def test_search_links_and_print_say_what_they_show(tmp_path, tab, plan):
+    odd = replace(plan.nodes[0], name="bell\a\u202e", devices=["npu", "cpu"], partitions=[0, 1])
+    show(tab, replace(plan, nodes=[odd, *plan.nodes], blockers=plan.blockers * 30), tmp_path)
+    assert "see all 30" in tab.inner_text(".cut")
+    for words, found in (
+        ("no flag helps", [HOSTILE]),
+        ("npu+cpu", [r"bell\x07\u202e"]),
+        ("?!", []),
+    ):
+        tab.fill("#search", words)
+        assert (names(tab), tab.is_visible("#empty")) == (found, not found)
+    tab.emulate_media(media="print")
+    assert tab.inner_text("#filtered") == "Filtered by search: ?!."
+    tab.emulate_media(media="screen")
+    tab.goto(f"{tab.url.partition('#')[0]}#group=blocker-0")
+    tab.reload()
+    assert 0 <= tab.locator("#count").bounding_box()["y"] < tab.viewport_size["height"]
+    tab.click("#ungroup")
+    assert len(names(tab)) == 1 + len(plan.nodes)
+
+
+def test_every_section_is_shown_with_no_broken_word(tmp_path, tab, plan):
+    trials = [
+        PrecisionTrial(name, snr_db, snr_db - 9, None, 1, time, 1000, snr_db > 30)
+        for name, snr_db, time in (("fp16", 60.0, 900), ("w8a8", 20.0, 300), ("w8a16", 40.0, 600))
+    ]
+    wide = KeptWide(["matmul1"], "fp16", "they err most")
+    checked = replace(
+        plan.verification,
+        outputs=[replace(plan.verification.outputs[0], passed=False)],
+        hazards=[Hazard(["matmul1"], "if 'x' is far louder, it overflows", "Pass --cpu matmul1")],
+        quantisation=QuantisationLoss("float.onnx", [OutputLoss("y", 31.0, 30.0, 1, 1)], []),
+    )
+    long_op = replace(plan.nodes[0], op_type="LayerNormalization")
+    precision = Precision("auto", "w8a16", "--min-snr 30", True, 20, 5, trials, [wide])
+    changes = {"precision": precision, "verification": checked, "blockers": []}
+    tab.set_viewport_size({"width": 760, "height": 800})
+    show(tab, replace(plan, nodes=[long_op, *plan.nodes[1:]], **changes), tmp_path)
+    for section, words in {
+        "#blocking": "Blockers none",
+        "#rewrites": plan.rewrites[0].rule,
+        "#quantisation": "31.0 dB",
+        ".speed >> nth=1": "Estimated NPU time",
+        "#outputs": "falls short",
+        "#hazards": "far louder",
+        "#precisions": "w8a16 (chosen)",
+    }.items():
+        assert words in tab.inner_text(section)
+    fp16, w8a8, w8a16 = (circle.bounding_box() for circle in tab.locator("#trade circle").all())
+    assert (w8a8["x"] < w8a16["x"] < fp16["x"], w8a8["y"] > w8a16["y"] > fp16["y"]) == (True, True)
+    assert tab.locator("#rows td").nth(1).bounding_box()["height"] < 30
+    for group in ("hazard-0", "wide-0"):
+        tab.click(f"[data-group='{group}']")
+        assert names(tab) == ["matmul1"]

@@ -45,10 +45,9 @@ def test_the_install_the_cache_and_the_output_may_have_any_name(tmp_path, name):
     for package in (plugin.package(), inlay) if sys.platform == "win32" else ():
         shutil.copytree(folder := Path(package.__file__).parent, home / "site" / folder.name)
     there = {"env": os.environ | {key: str(value) for key, value in settings.items()}}
-    artifact, flags = home / f"out/{name}.onnx", ("--soc", "SM8750", "--speed", "estimate")
+    artifact, flags = home / f"out/{name}.onnx", ("--soc", "SM8750", "--speed", "off")
     plan = json.loads(command("compile", model, "-o", artifact, *flags, "--json", **there).stdout)
     assert (plan["npu_share"], plan["verification"]["status"]) == (1, "verified")
-    assert plan["speed"]["estimate_us"] > 0
     command("run", artifact, "--inputs", sample, "-o", home / "outputs.npz", **there)
     assert stock.snr(stock.on_cpu(model, feed), np.load(home / "outputs.npz").values()) > 40
 

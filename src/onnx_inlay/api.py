@@ -50,18 +50,28 @@ def plan(
     quantize: Quantize | None = None,
     up_to: UpTo | None = None,
     keep_output: str | Sequence[str] = (),
+    min_snr: float | None = None,
+    metric: Metric | str | None = None,
+    min_metric: float | None = None,
+    context: int | None = None,
+    prompt_chunk: int | None = None,
     timeout: float = 600,
     cache: bool | StrPath = True,
     progress: Progress | None = None,
 ) -> Plan:
     """Say where each node of an `.onnx` or `.ort` model would run, without building anything.
 
-    The arguments are those of `compile`.
+    The arguments are those of `compile`. A demand changes only what `quantize` chooses.
     """
     policy = Policy(_listed(cpu), max_partitions, keep_idle, rewrite, speed, quantize)
     report, target = progress or _silent, _placing_attention(target, attention)
+    demands = Checks(True, min_snr, metric=read_metric(metric), min_metric=min_metric)
+    checks = demands if quantize else Checks()
     decoder = _decoder(
-        model, None, None, dims or shapes or inputs or const or quantize or up_to or keep_output
+        model,
+        context,
+        prompt_chunk,
+        dims or shapes or inputs or const or quantize or up_to or keep_output,
     )
     variants = (
         []
@@ -79,7 +89,7 @@ def plan(
     )
     with open_devices(target, cache, timeout, 1) as devices, devices.store.scratch() as scratch:
         variants = static_jobs(decoder, scratch, devices, report) if decoder else variants
-        done = compilation.settle(variants, policy, Checks(), devices, report, builds=False)
+        done = compilation.settle(variants, policy, checks, devices, report, builds=False)
     return compilation.listed(done, [None] * len(done))[0]
 
 

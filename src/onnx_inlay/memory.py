@@ -46,6 +46,8 @@ def peak_bytes() -> int:
 
 def mappings() -> set[bytes] | None:
     """This process's mappings, unparsed. None where the system does not list their offsets."""
+    if sys.platform == "win32":
+        return None
     try:
         return set((_PROC / "maps").read_bytes().splitlines())
     except OSError:

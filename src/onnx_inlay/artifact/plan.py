@@ -258,6 +258,8 @@ class Plan:
     """Those of `--up-to`, and of the dimensions that follow them."""
     kept_outputs: list[str] = field(default_factory=list)
     """Empty if it has all of the source's."""
+    release: str | None = None
+    """Of onnx-inlay, which made it. None before 0.4."""
     npu_share: float = field(init=False)
     """Of the estimated compute, from 0 to 1."""
 

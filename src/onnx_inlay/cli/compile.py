@@ -6,11 +6,12 @@ import click
 import onnx_inlay as inlay
 from onnx_inlay.cli import options
 from onnx_inlay.cli.config import config_files
+from onnx_inlay.cli.grouped_help import GroupedHelp
 from onnx_inlay.cli.output import progress, show, show_json
 from onnx_inlay.isolation import start_ahead
 
 
-@click.command()
+@click.command(cls=GroupedHelp)
 @options.model
 @options.output(
     "OUT.onnx", "The artifact, with side files beside it. For a genai folder, a folder."
@@ -25,9 +26,6 @@ from onnx_inlay.isolation import start_ahead
     default=True,
     help="Skip the comparison with the CPU.",
 )
-@click.option("--min-snr", type=float, metavar="DB", help="Demand this of every output.")
-@options.metric
-@options.min_metric
 @click.option("--min-share", type=float, metavar="0.99", help="Fail if the NPU takes less compute.")
 @click.option("--require-verified", is_flag=True, help="Fail unless the status is `verified`.")
 @click.option("--strict", is_flag=True, help="Fail instead of repairing.")
@@ -43,15 +41,13 @@ from onnx_inlay.isolation import start_ahead
     metavar="FILE.onnx",
     help="Write the model as built, for the CPU.",
 )
-@click.option("--context", type=int, metavar="N", help="A genai folder's cache, in tokens.")
-@click.option("--prompt-chunk", type=int, metavar="N", help="Its tokens in one prompt pass.")
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Build N pieces at once.")
 @options.as_json
 @options.verbose
 def compile(model: Path, output: Path, soc: str | None, as_json: bool, **keywords: Any) -> None:
     """Divide a model between the NPU and the CPU, and verify it.
 
-    Example: inlay compile model.onnx -o out/model.onnx --soc SM8750 --dim batch_size=1
+    Example: inlay compile model.onnx -o out/model.onnx --soc SM8750 --inputs sample.npz
     """
     start_ahead("onnx_inlay.targets.qnn")
     start_ahead("onnx_inlay.compiler.prepare.passes")

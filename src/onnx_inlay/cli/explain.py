@@ -8,10 +8,11 @@ from click.core import ParameterSource
 import onnx_inlay as inlay
 from onnx_inlay.cli import options
 from onnx_inlay.cli.config import config_files
+from onnx_inlay.cli.grouped_help import GroupedHelp
 from onnx_inlay.cli.output import progress, say, show_json
 
 
-@click.command()
+@click.command(cls=GroupedHelp)
 @options.model
 @options.soc
 @options.planning

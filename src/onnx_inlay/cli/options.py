@@ -40,6 +40,13 @@ metric = click.option(
 min_metric = click.option(
     "--min-metric", type=float, metavar="X", help="Demand this of the metric, on the worst feed."
 )
+timeout = click.option(
+    "--timeout",
+    type=click.FloatRange(min=0, min_open=True),
+    default=600,
+    metavar="SECONDS",
+    help="The limit for one survey, build or run. Default: 600.",
+)
 one_feed = click.option(
     "--inputs", type=PATH, metavar="FEED", help="An .npz, .npy or folder. Default: seeded."
 )
@@ -157,13 +164,14 @@ def planning(command: _Command) -> _Command:
             default="cpu",
             help="Where GroupQueryAttention with a cache runs. Default: cpu.",
         ),
+        click.option("--min-snr", type=float, metavar="DB", help="Demand this of every output."),
+        metric,
+        min_metric,
+        click.option("--context", type=int, metavar="N", help="A genai folder's cache, in tokens."),
         click.option(
-            "--timeout",
-            type=click.FloatRange(min=0, min_open=True),
-            default=600,
-            metavar="SECONDS",
-            help="The limit for one survey, build or run. Default: 600.",
+            "--prompt-chunk", type=int, metavar="N", help="Its tokens in one prompt pass."
         ),
+        timeout,
         click.option(
             "--config",
             type=PATH,

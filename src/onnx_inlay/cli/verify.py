@@ -18,6 +18,7 @@ from onnx_inlay.cli.output import progress, show_json
 @options.reference
 @options.metric
 @options.min_metric
+@options.timeout
 @options.as_json
 @options.verbose
 def verify(artifact: Path, source: Path, as_json: bool, **keywords: Any) -> None:

@@ -66,7 +66,8 @@ def _timed(plan: Plan, best: Evaluation) -> Plan:
     if evaluator.policy.speed == "off" or not isinstance(best.target, Estimates):
         return plan
     if isinstance(best.estimates, ChildError):
-        note = f"The NPU's time could not be estimated: {plain_message(best.estimates)}."
+        untuned = ", so nothing was tuned" * evaluator.tunes
+        note = f"The NPU's time could not be estimated{untuned}: {plain_message(best.estimates)}."
         return replace(plan, notes=[*plan.notes, note])
     plan = with_speed(plan, best.cut, best.estimates, best.untuned.time, best.target)
     if not (evaluator.tunes and plan.speed):

@@ -6,12 +6,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from onnx_inlay.artifact.plan import Node, Plan
 from onnx_inlay.report import phrases, precisions
+from onnx_inlay.report.terminal import printable
 
 
 def page(plan: Plan) -> str:
     templates = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -30,10 +32,16 @@ def page(plan: Plan) -> str:
 
 def _row(node: Node) -> dict[str, object]:
     places = f"{'+'.join(node.devices).upper()} {', '.join(map(str, node.partitions))}"
-    facts = {"name": node.name, "op": node.op_type, "device": node.device, "where": places}
+    facts = {
+        "name": printable(node.name),
+        "op": printable(node.op_type),
+        "device": node.device,
+        "where": places,
+    }
     work = {"macs": node.macs, "work": phrases.work(node.macs) if node.macs else ""}
     lines = {"why": [node.fusion, node.reason], "aside": [node.next_step, node.note]}
-    return {**facts, **work, "folded": node.folded, **lines}
+    shown = {key: [printable(text) for text in texts if text] for key, texts in lines.items()}
+    return {**facts, **work, "folded": node.folded, **shown}
 
 
 def _groups(plan: Plan) -> dict[str, list[int]]:
@@ -49,6 +57,7 @@ def _groups(plan: Plan) -> dict[str, list[int]]:
         "rewrite": [rewrite.nodes for rewrite in plan.rewrites],
         "slow": [part.nodes for part in plan.speed.slowest] if plan.speed else [],
         "wide": [wide.nodes for wide in plan.precision.kept_wide] if plan.precision else [],
+        "hazard": [each.nodes for each in plan.verification.hazards] if plan.verification else [],
         "fusion": list(fused.values()),
     }
     position = {node.name: index for index, node in enumerate(plan.nodes)}

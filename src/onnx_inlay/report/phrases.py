@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from onnx_inlay._version import __version__
 from onnx_inlay.artifact.plan import (
     Blocker,
     ErrorGrowth,
@@ -14,6 +15,7 @@ from onnx_inlay.artifact.plan import (
     Verification,
 )
 from onnx_inlay.artifact.tradeoffs import SlowPart
+from onnx_inlay.ort.versions import is_newer
 
 _EXACT = 200.0
 _SLIGHT_SHARE = 0.001
@@ -47,6 +49,8 @@ def share(part: int, whole: int) -> str:
 
 def verdict(plan: Plan) -> str:
     if not (on_npu := plan.npu_partitions):
+        if any("--quantize" in blocker.next_step for blocker in plan.blockers[:1]):
+            return f"This is no use on {plan.target.soc}: its NPU takes nothing without --quantize."
         verb = "can run" if plan.blockers else "runs"
         return f"Nothing {verb} on the NPU: every node is on the CPU."
     macs = [sum(partition.macs for partition in side) for side in (on_npu, plan.partitions)]
@@ -71,7 +75,17 @@ def notes(plan: Plan) -> list[str]:
         f"The NPU runs {plural(len(plan.in_float), 'quantised unit')} in float, as it refuses the "
         f"quantised form: {some(plan.in_float, 1)}."
     )
-    return [*plan.notes, *[in_float] * bool(plan.in_float), *_whether_it_pays(plan)]
+    return [*plan.notes, *[in_float] * bool(plan.in_float), *_whether_it_pays(plan), *_age(plan)]
+
+
+def _age(plan: Plan) -> list[str]:
+    is_verified = plan.verification is not None and plan.verification.status == "verified"
+    if not is_verified or (plan.release and not is_newer(__version__, plan.release)):
+        return []
+    return [
+        "It was verified by an earlier release of onnx-inlay, which looked for fewer faults. "
+        "Compile it again to have today's checks."
+    ]
 
 
 def _whether_it_pays(plan: Plan) -> list[str]:
@@ -141,7 +155,9 @@ def holding(blocker: Blocker, plan: Plan) -> str:
 def cpu_total(plan: Plan) -> str:
     held = sum(len(blocker.nodes) for blocker in plan.blockers)
     on_cpu = sum(node.device == "cpu" for node in plan.nodes)
-    return f"{'all' if held == on_cpu else f'{held:,}'} of the CPU's {plural(on_cpu, 'node')}"
+    if on_cpu == 1:
+        return "the CPU's one node"
+    return f"{'all' if held == on_cpu else f'{held:,}'} of the CPU's {on_cpu:,} nodes"
 
 
 def boundary_bytes(plan: Plan) -> int:
@@ -156,9 +172,14 @@ def verification(plan: Plan) -> str:
 
 def status(found: Verification, on_npu: bool = True) -> str:
     if found.status == "not verified":
-        return f"Built, but not verified: {found.reason}."
+        risk = (
+            " Its answers may be wrong with no sign, as the NPU's faults raise no error." * on_npu
+        )
+        return f"Built, but not verified: {found.reason}.{risk}"
     device = ("NPU" if found.host == "npu" else found.host) if on_npu else "CPU"
     opening = f"{found.status.capitalize()} on the {device} with {found.inputs}"
+    if found.status == "verified" and not on_npu:
+        opening = f"On the CPU alone, it gives the source's answers with {found.inputs}"
     if found.status != "verified":
         return f"{opening}: {found.reason}."
     score = "" if found.snr_db is None else f": {decibels(found.snr_db)} against the source"

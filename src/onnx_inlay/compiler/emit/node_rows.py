@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from onnx_inlay.artifact import plan as record
 from onnx_inlay.compiler.ir.costs import macs
+from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.partition.reasons import describe
 from onnx_inlay.compiler.recipe import Reason
+from onnx_inlay.feeds.roles import scalar
 
 _NOTHING_RUNS = "optimisation removed it, so nothing runs for it"
 
@@ -136,4 +138,16 @@ class NodeRows:
             return f"merged into one {op_type}" + (
                 f", with {', '.join(others[:3])}" if others else ""
             )
-        return None
+        return self._quantised(host)
+
+    def _quantised(self, node: int) -> str | None:
+        graph = self._graph
+        sources = [n for n in graph.predecessors(node) if graph.nodes[n].op_type == DEQUANTISE]
+        results = [n for n in graph.successors(node) if graph.nodes[n].op_type == QUANTISE]
+        if graph.is_qdq(node) or not (sources and results):
+            return None
+        names = [graph.reads[source][0] for source in sources]
+        inputs = ", ".join("constant " * graph.is_constant(n) + str(graph.values[n]) for n in names)
+        scale = scalar(graph.initializers.get(graph.reads[results[0]][1]))
+        steps = "" if scale is None else f" in steps of {scale:.3g}"
+        return f"works on {inputs}, and gives {graph.values[graph.writes[results[0]][0]]}{steps}"

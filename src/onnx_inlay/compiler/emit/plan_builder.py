@@ -1,9 +1,11 @@
 """Write down a cut as a `Plan`, in the names of the user's own model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from onnx_inlay._version import __version__
 from onnx_inlay.artifact import plan as record
 from onnx_inlay.compiler.emit.blockers import Causes
 from onnx_inlay.compiler.emit.node_rows import NodeRows, RuleAdvice
@@ -39,6 +41,15 @@ def build_plan(
     whole = {n: g.fusion for g, f in fusions if f.status in ("planned", "built") for n in g.nodes}
     nodes = rows.rows(whole)
     causes = Causes(cut, rows, nodes)
+    blockers = causes.blockers()
+    # The rule that would keep one node of a blocker on the NPU would keep the others too.
+    steps = {
+        n: b.next_step
+        for b in blockers
+        if rules.left_off and "--no-rewrite" in b.next_step
+        for n in b.nodes
+    }
+    nodes = [replace(node, next_step=steps.get(node.name, node.next_step)) for node in nodes]
     in_float = (node for node in sorted(cut.placement.in_float) if node not in cut.on_cpu)
     return record.Plan(
         record.FORMAT,
@@ -48,13 +59,14 @@ def build_plan(
         tables.partitions(nodes, outcome),
         nodes,
         [fusion for _, fusion in fusions],
-        causes.blockers(),
+        blockers,
         repairs,
         outcome and outcome.verification,
         [*job.notes, *cut.prepared.notes, *warnings],
         rewrite_rows(cut.prepared),
         {name: array.tolist() for name, array in job.constants.items()},
         left_on_cpu=causes.others(),
+        release=__version__,
         bounds=dict(job.sizes.bounds),
         kept_outputs=list(job.kept_outputs),
         in_float=cut.prepared.user_nodes(in_float),

@@ -17,7 +17,7 @@ from onnx_inlay.targets.abilities import Advises, takes_attention
 from onnx_inlay.targets.protocol import Target
 
 REPAIRED = "repaired"
-_OUTSIDE = "Take {} out of the model, and compute it before or after."
+_OUTSIDE = "No flag helps. If it costs too much, export the model without {}."
 _PARTICULARS = re.compile(r"(?<=[^A-Za-z])\d[\d,.]*|'[^']*'|`[^`]*[^A-Za-z`][^`]*`")
 _MOST_SHOWN = 6
 _LARGEST_SWITCH = 8
@@ -64,11 +64,17 @@ def gist(reason: Reason) -> str:
 
 
 def imprecise(fault: str) -> Reason:
-    step = "Keep these values under 2,048, or compute them outside the model and pass them in."
+    step = "Nothing to change, unless you can compute these values outside the model."
     return Reason(f"moved by a repair: {fault}", step, family=REPAIRED)
 
 
-def must_be_quantised(soc: str) -> Reason:
+def must_be_quantised(soc: str, is_partly: bool) -> Reason:
+    if is_partly:
+        return Reason(
+            f"{soc} has no float arithmetic, and the quantiser left this node in float",
+            "Compile the float model with --quantize auto, or quantise this op type too.",
+            family="no floats",
+        )
     return Reason(
         f"{soc} has no float arithmetic, so the model must be quantised",
         "Pass --quantize auto, with a folder of real inputs as --inputs.",

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 
 from onnx_inlay.compiler.execution.npu import Npu
 from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.ir.patterns import by_kind
 from onnx_inlay.compiler.ir.pieces import side_by_side
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.batches import batches, near_the_end
+from onnx_inlay.compiler.partition.near_variants import explained
 from onnx_inlay.compiler.partition.placement import Placement, groups_of
 from onnx_inlay.compiler.partition.scheduling import cycles
 from onnx_inlay.compiler.recipe import Demotion, Move, Reason
@@ -76,6 +79,10 @@ class _Draft:
         self._in_float: dict[int, str] = {}
         self._refused_constants: set[str] = set()
 
+    @cached_property
+    def _is_quantised(self) -> bool:
+        return self._graph.quantises_activations(self._graph.live)
+
     def placement(self) -> Placement:
         fusing = self._exposed, self._demoted, self._in_float
         return Placement(self._accepted, self._on_cpu, *fusing, self._refused_constants)
@@ -93,6 +100,7 @@ class _Draft:
         quantised = (unit for unit in refused if len(unit) > 1)
         for units in batches(graph, quantised, list):
             self._try_in_float(units)
+        self._explain([unit for unit in refused if unit[1:] and unit[0] in self._on_cpu])
 
     def move_to_cpu(self, nodes: Sequence[int], reason: Reason) -> None:
         """Their units go with them. The rest of their groups is asked about again."""
@@ -150,6 +158,14 @@ class _Draft:
             writer = unit[0] if centre == unit[-1] else centre
             self._exposed.update(graph.writes[writer][:1])
 
+    def _explain(self, units: Sequence[list[int]]) -> None:
+        for alike in by_kind(self._graph, units):
+            if (reason := self._on_cpu[self._graph.centre(alike[0])]).refused:
+                better = explained(self._graph, alike[0], reason, self._npu)
+                self._on_cpu |= {
+                    node: better for unit in alike for node in unit if better != reason
+                }
+
     def _dissolve(self, groups: Sequence[Group], why: str) -> list[list[int]]:
         units = []
         for group in groups:
@@ -188,7 +204,7 @@ class _Draft:
         elif live:
             reason = reasons.refused(graph, graph.centre(live), group.refusal, self._npu.target)
             if is_float_op(graph, live) and not self._npu.computes_floats():
-                reason = reasons.must_be_quantised(self._npu.target.soc)
+                reason = reasons.must_be_quantised(self._npu.target.soc, self._is_quantised)
             self._on_cpu |= dict.fromkeys(live, reason)
 
     def _record_constants(self, group: Group) -> None:

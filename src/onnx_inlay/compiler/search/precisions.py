@@ -1,10 +1,10 @@
 """Rank the precisions of a model: by a simulation on the CPU, and the target's cut and estimate."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from statistics import fmean
 from typing import NamedTuple
 
 from onnx_inlay.compiler.check.fidelity import Fidelity, Yardstick
@@ -26,6 +26,8 @@ _SPARE = 2.0
 """Decibels that a mix keeps in hand, as it is fitted to a few feeds and the NPU errs too."""
 _CLEARLY_FASTER = 0.97
 _RANKING_FEEDS = 3
+_USUAL_TIMES = {"w8a8": 1 / 2.2, "w8a16": 1 / 1.08}
+"""Over that of floats."""
 
 
 class Trial(NamedTuple):
@@ -133,4 +135,6 @@ class Chooser:
 
 
 def _time(trial: Trial) -> float:
-    return trial.planned.time or math.inf
+    """With no estimate, Qualcomm's published medians stand in."""
+    names = trial.name.split(" with ")
+    return trial.planned.time or fmean(_USUAL_TIMES.get(name, 1) for name in names)

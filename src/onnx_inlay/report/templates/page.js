@@ -11,7 +11,7 @@ let limit = PAGE;
 let cameFrom = null;
 
 for (const node of nodes) {
-  node.text = [node.name, node.op, ...node.why, node.aside[1]].join(" ").toLowerCase();
+  node.text = [node.name, node.op, node.where, ...node.why, ...node.aside].join(" ").toLowerCase();
 }
 
 function matching(asked) {
@@ -35,7 +35,7 @@ function rowFor(node) {
   }
   const cell = row.insertCell();
   for (const [lines, className] of [[node.why, ""], [node.aside, "quiet"]]) {
-    for (const textContent of lines.filter(Boolean)) {
+    for (const textContent of lines) {
       cell.append(Object.assign(document.createElement("div"), { textContent, className }));
     }
   }
@@ -50,8 +50,13 @@ function draw(most = limit) {
   const [some, all] = [found, nodes].map((list) => list.length.toLocaleString("en"));
   const within = Object.hasOwn(groups, group) ? `, in ${describe(group)}` : "";
   element("count").textContent = `${some} of ${all}${within}`;
+  element("ungroup").hidden = !within;
+  element("empty").hidden = found.length > 0;
+  const others = [...asked].filter(([key]) => !["group", "sort"].includes(key));
+  element("filtered").hidden = !others.length;
+  element("filtered").textContent = `Filtered by ${others.map((pair) => pair.join(": ")).join(", ")}.`;
   element("more").hidden = found.length <= most;
-  element("more").textContent = `Show more of the other ${(found.length - most).toLocaleString("en")}`;
+  element("more").textContent = `Show more: ${(found.length - most).toLocaleString("en")} not shown`;
   for (const button of buttons) {
     button.setAttribute("aria-pressed", button.dataset.group === group);
   }
@@ -94,6 +99,7 @@ form.addEventListener("input", (event) => {
   go([["group", filters().get("group")], ...new FormData(form)], stillTyping ? "replaceState" : undefined);
 });
 form.addEventListener("submit", (event) => event.preventDefault());
+element("ungroup").addEventListener("click", () => go([...filters()].filter(([key]) => key !== "group")));
 element("clear").addEventListener("click", () => go([]));
 element("more").addEventListener("click", () => {
   const firstNew = limit;
@@ -109,3 +115,10 @@ addEventListener("pageshow", followTheAddress);
 addEventListener("beforeprint", () => draw(nodes.length));
 addEventListener("afterprint", () => draw());
 followTheAddress();
+if (filters().has("group")) element("nodes").scrollIntoView();
+for (const list of document.querySelectorAll(".scrolls")) {
+  if (list.scrollHeight > list.clientHeight) {
+    const textContent = `Scroll this list to see all ${list.children.length}.`;
+    list.after(Object.assign(document.createElement("p"), { textContent, className: "cut quiet" }));
+  }
+}

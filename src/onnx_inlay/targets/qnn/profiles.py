@@ -42,7 +42,9 @@ def read_estimate(path: Path) -> Estimate:
         for row in csv.DictReader(file):
             totals[row["Event Identifier"]] += round(float(row["Time"]))
     if _TIME not in totals:
-        raise RuntimeError("the plugin's profile holds no estimate")
+        raise RuntimeError(
+            "the plugin's profile holds no estimate. Its build for x86-64 Linux gives one"
+        )
     spilt = totals["Intermediate Fill"] + totals["Intermediate Spill"]
     named = (re.search(r"inlay_node_(\d+)_.* : OpId_", event) for event in totals)
     nodes = sorted({int(found[1]) for found in named if found})
