@@ -128,7 +128,7 @@ def test_a_quantised_unit_that_ran_in_float_is_in_the_summary_with_the_bytes_tha
         cpu_target.compiled(model, net.feed, CpuTarget(refuses_quantised=ops))
         for ops in ((), {"Tanh"})
     ]
-    assert "1 quantised unit in float" in text.overview(plans[1], short=True)
+    assert "1 quantised node in float" in text.overview(plans[1], short=True)
     assert plans[1].partitions[0].output_bytes - plans[0].partitions[0].output_bytes == 4 * 64 * 4
 
 

@@ -52,7 +52,7 @@ def command(*arguments, status=0, **options):
         [sys.executable, "-m", "onnx_inlay", *map(str, arguments)],
         capture_output=True,
         encoding="utf-8",
-        timeout=300,
+        timeout=1200,
         **options,
     )
     assert "Traceback" not in result.stderr

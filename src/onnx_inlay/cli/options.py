@@ -45,7 +45,7 @@ timeout = click.option(
     type=click.FloatRange(min=0, min_open=True),
     default=600,
     metavar="SECONDS",
-    help="The limit for one survey, build or run. Default: 600.",
+    help="The longest that the plugin may take over one step. Default: 600.",
 )
 one_feed = click.option(
     "--inputs", type=PATH, metavar="FEED", help="An .npz, .npy or folder. Default: seeded."

@@ -72,7 +72,7 @@ def verdict(plan: Plan) -> str:
 def notes(plan: Plan) -> list[str]:
     """The plan's own, and what follows from its numbers."""
     in_float = (
-        f"The NPU runs {plural(len(plan.in_float), 'quantised unit')} in float, as it refuses the "
+        f"The NPU runs {plural(len(plan.in_float), 'quantised node')} in float, as it refuses the "
         f"quantised form: {some(plan.in_float, 1)}."
     )
     return [*plan.notes, *[in_float] * bool(plan.in_float), *_whether_it_pays(plan), *_age(plan)]
@@ -254,14 +254,14 @@ def slow_part(part: SlowPart) -> str:
 
 
 def fusion_counts(plan: Plan) -> dict[str, str]:
-    """For each kind: how many have each status, and how many unit-by-unit scheduling splits."""
+    """For each kind: how many have each status, and how many the stock plugin splits."""
     counts: dict[str, Counter[str]] = {}
     for fusion in plan.fusions:
         counts.setdefault(fusion.kind, Counter())[fusion.status] += 1
     split = Counter(fusion.kind for fusion in plan.fusions if fusion.split_by_units)
     return {
         kind: ", ".join(f"{count} {status}" for status, count in found.most_common())
-        + (f"; unit by unit, {split[kind]} would have been split" if split[kind] else "")
+        + (f"; the stock plugin would have split {split[kind]}" if split[kind] else "")
         for kind, found in sorted(counts.items(), key=lambda item: -item[1].total())
     }
 
