@@ -54,7 +54,7 @@ def settle(evaluator: Evaluator, builds: bool) -> Variant:
         if chosen.name != FLOAT:
             plan = _with_the_fit(plan, fit)
     if plan.verification and built.was_compared:
-        labels = f"{len(held_out)} held-out feeds" if job.samples[1:] else job.samples[0].label
+        labels = f"{len(held_out)} held-out feeds" if held_out[1:] else held_out[0].label
         judged = against_the_float_model(plan.verification, found, labels, checks)
         checks.require(judged)
         plan = replace(plan, verification=judged)
@@ -82,9 +82,8 @@ def _float_forms(evaluator: Evaluator) -> tuple[Evaluation, Evaluation]:
 
 def _refuse_all_but_float32(plain: Evaluation, job: Job) -> None:
     graph = plain.graph
-    if any(graph.is_qdq(node) for node in range(len(graph.nodes))) or graph.quantises_activations(
-        graph.live
-    ):
+    has_qdq = any(map(graph.is_qdq, range(len(graph.nodes))))
+    if has_qdq or graph.quantises_activations(graph.live):
         raise ModelError(
             f"{job.source.name} is quantised already. Drop --quantize, or give its float model."
         )
@@ -129,11 +128,10 @@ def _first_to_hold(
         if meets(found, checks):
             return trial, built, found
         tried.append((trial, built, found))
-    best = max(tried, key=lambda each: (each[2].metric or 0, each[2].snr_db))
-    checks.require_reached(
-        best[2].snr_db, best[2].metric, f"with --quantize {evaluator.policy.quantize}"
-    )
-    return best
+    trial, built, found = max(tried, key=lambda each: (each[2].metric or 0, each[2].snr_db))
+    how = f"with --quantize {evaluator.policy.quantize}"
+    checks.require_reached(found.snr_db, found.metric, how)
+    return trial, built, found
 
 
 def _built(trial: Trial, evaluator: Evaluator, builds: bool) -> Variant:

@@ -81,7 +81,9 @@ def against_the_float_model(
     if found.status != "verified":
         return found
     if checks.demands or all(check.passed for check in outputs):
-        return replace(found, reason=None)
+        is_lost = fidelity.slice_db < USABLE.slice
+        caveat = f"one row, column or channel keeps only {fidelity.slice_db:.1f} dB"
+        return replace(found, reason=caveat if is_lost else None)
     reason = (
         f"quantising leaves {fidelity.snr_db:.1f} dB of the float model's answer, which may be too "
         "little. Judge it by its task with --metric and --min-metric, or try --quantize auto"

@@ -17,20 +17,29 @@ _NARROWEST = 1e-6
 
 
 class Encoding(NamedTuple):
-    """Unsigned, with one scale for the whole value."""
+    """With one scale for the whole value."""
 
     bits: int
     scale: float
     zero_point: int
+    is_signed: bool = False
 
     @property
     def dtype(self) -> str:
-        return f"uint{self.bits}"
+        return f"{'int' if self.is_signed else 'uint'}{self.bits}"
+
+    @property
+    def signed(self) -> "Encoding":
+        """One that covers as much, and is symmetric."""
+        steps = max(self.zero_point, 2**self.bits - 1 - self.zero_point)
+        scale = float(np.float32(self.scale * steps / (2 ** (self.bits - 1) - 1)))
+        return self if self.is_signed else Encoding(self.bits, scale, 0, True)
 
     def quantised(self, array: Any) -> Any:
         with np.errstate(over="ignore", invalid="ignore"):
             steps = np.rint(np.nan_to_num(array) / np.float32(self.scale)) + self.zero_point
-        return steps.clip(0, 2**self.bits - 1).astype(self.dtype)
+        limits = np.iinfo(self.dtype)
+        return steps.clip(limits.min, limits.max).astype(self.dtype)
 
 
 def covering(interval: Interval, bits: int) -> Encoding:

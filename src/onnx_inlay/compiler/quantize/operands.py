@@ -56,6 +56,11 @@ def roles(graph: Graph, index: int) -> dict[int, Role]:
     return found
 
 
+def multiplies_by(graph: Graph, index: int, slot: int) -> bool:
+    """A target takes such an input at 16 bits only if it is signed, if at all."""
+    return slot == 1 and graph.nodes[index].op_type in PRODUCTS | _NORMS
+
+
 def attribute(graph: Graph, index: int, name: str, default: Any) -> Any:
     for each in graph.nodes[index].attribute:
         if each.name == name:

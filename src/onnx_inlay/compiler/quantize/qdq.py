@@ -1,6 +1,6 @@
 """Write a float graph with Q and DQ nodes around each node that is to work on integers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,8 @@ class Layout(NamedTuple):
     """The bits of each such input, by slot."""
     constants: Mapping[int, Stored]
     result_bits: int
+    signed: Collection[int] = ()
+    """The slots of the activations that must be."""
 
 
 def qdq_graph(
@@ -58,7 +60,7 @@ class _Writer:
         self._tensors: dict[str, TensorProto] = {}
         self._written: dict[str, _Integers] = {}
         """By the name of the float value."""
-        self._converted: dict[tuple[str, int], _Integers] = {}
+        self._converted: dict[tuple[str, str], _Integers] = {}
         imports = graph.model.opset_import
         self._opset = next((o.version for o in imports if o.domain in ("", "ai.onnx")), 0)
 
@@ -91,7 +93,7 @@ class _Writer:
         for slot, role in operands.roles(self._graph, index).items():
             name, alias = node.input[slot], f"{node.name}/input{slot}"
             if role == "activation":
-                integers = self._as_integers(name, layout.activations[slot])
+                integers = self._as_integers(name, layout.activations[slot], slot in layout.signed)
                 node.input[slot] = self._read(integers, alias)
                 scales[slot], shared = integers.encoding.scale, shared or integers.encoding
             elif role == "bias":
@@ -124,14 +126,15 @@ class _Writer:
         multipliers = np.ldexp(np.rint(np.ldexp(fractions, bits)), exponents - bits)
         return weight._replace(scales=np.array(multipliers / ratio, np.float32))
 
-    def _as_integers(self, name: str, bits: int) -> _Integers:
+    def _as_integers(self, name: str, bits: int, is_signed: bool) -> _Integers:
         written = self._written.get(name)
-        if written and written.encoding.bits == bits:
+        if written and written.encoding.bits == bits and not is_signed:
             return written
-        if (name, bits) not in self._converted:
-            source = self._read(written, f"{name}/for_{bits}_bits") if written else name
-            self._converted[name, bits] = self._quantise(source, self._encoding(name, bits))
-        return self._converted[name, bits]
+        wanted = self._encoding(name, bits).signed if is_signed else self._encoding(name, bits)
+        if (name, wanted.dtype) not in self._converted:
+            source = self._read(written, f"{name}/for_{wanted.dtype}") if written else name
+            self._converted[name, wanted.dtype] = self._quantise(source, wanted)
+        return self._converted[name, wanted.dtype]
 
     def _quantise(self, source: str, encoding: Encoding) -> _Integers:
         result = self._like(f"{source}/{encoding.dtype}", source, encoding.dtype)

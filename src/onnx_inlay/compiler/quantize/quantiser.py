@@ -36,9 +36,15 @@ class _Form(NamedTuple):
     weight_bits: int
     constant_bits: int
     by_channel: bool = True
+    factor_bits: int = 8
+    """Of what a product or a norm multiplies by, other than a weight."""
 
 
-_FORMS = {"w8a8": _Form(8, 8, 8), "w8a16": _Form(16, 8, 16), "w4a16": _Form(16, 4, 16)}
+_FORMS = {
+    "w8a8": _Form(8, 8, 8),
+    "w8a16": _Form(16, 8, 16, factor_bits=16),
+    "w4a16": _Form(16, 4, 16),
+}
 
 
 class Quantiser:
@@ -73,8 +79,9 @@ class Quantiser:
         """Each node in the first of its forms that the target takes, or else in the best."""
         if precision not in self._taken:
             best = _FORMS[precision]
-            narrow = best._replace(constant_bits=8)
+            narrow = best._replace(constant_bits=8, factor_bits=8)
             others = [
+                best._replace(factor_bits=8),
                 narrow,
                 narrow._replace(weight_bits=8),
                 _Form(best.activation_bits, 8, 8, False),
@@ -109,24 +116,32 @@ class Quantiser:
         layouts = {}
         for node, form in forms.items():
             slots = operands.roles(self._graph, node)
-            bits = {slot: self._bits(node, slot, form.activation_bits) for slot in slots}
+            bits = {slot: self._bits(node, slot, form, form.activation_bits) for slot in slots}
+            signed = [slot for slot in slots if self._is_signed(node, slot, form)]
             constants = {slot: self._weights[order] for slot, order in orders[node].items()}
-            layouts[node] = Layout(bits, constants, form.activation_bits)
+            layouts[node] = Layout(bits, constants, form.activation_bits, signed)
         multiplier_bits = self._devices.npu.target.arithmetic.multiplier_bits
         return qdq_graph(self._graph, layouts, self._encoding, multiplier_bits)
 
-    def _bits(self, node: int, slot: int, wanted: int) -> int:
-        """The target would narrow a product's second input unasked, with a range of its own."""
-        is_second = slot == 1 and self._graph.nodes[node].op_type in operands.PRODUCTS
-        return min(wanted, self._devices.npu.target.arithmetic.weight_bits) if is_second else wanted
+    def _bits(self, node: int, slot: int, form: _Form, usual: int) -> int:
+        return form.factor_bits if operands.multiplies_by(self._graph, node, slot) else usual
+
+    def _is_signed(self, node: int, slot: int, form: _Form) -> bool:
+        """Unsigned, it would be refused, or narrowed to 8 bits unasked."""
+        return operands.multiplies_by(self._graph, node, slot) and form.factor_bits > 8
 
     def _orders(self, node: int, form: _Form) -> Iterator[tuple[int, Order]]:
         graph, proto = self._graph, self._graph.nodes[node]
         for slot, role in operands.roles(graph, node).items():
             if role == "constant":
                 needed = self._needs[form.activation_bits].of_input(node, slot)
-                bits = self._bits(node, slot, form.constant_bits)
-                yield slot, Order(proto.input[slot], bits, needed)
+                bits = self._bits(node, slot, form, form.constant_bits)
+                yield (
+                    slot,
+                    Order(
+                        proto.input[slot], bits, needed, is_signed=self._is_signed(node, slot, form)
+                    ),
+                )
             elif role == "weight":
                 groups = operands.attribute(graph, node, "group", 1)
                 by_channel = form.by_channel and (proto.op_type != "ConvTranspose" or groups == 1)

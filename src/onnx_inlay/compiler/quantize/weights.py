@@ -35,10 +35,11 @@ class Order(NamedTuple):
     bits: int
     needed: Interval = Interval()
     product: int | None = None
-    """The node whose weight it is. Only such a constant is signed."""
+    """The node whose weight it is."""
     by_channel: bool = False
     input_scale: float = 1
     """The finest that the product's input may have."""
+    is_signed: bool = True
 
 
 class Stored(NamedTuple):
@@ -85,7 +86,7 @@ class Weights:
         entry = cache.entry(self._devices.store, name, f"{len(orders)} quantised weights", make)
         for number, (order, row) in enumerate(zip(orders, entry.data, strict=True)):
             content, size, zero_point, scales, shift = row
-            kind = f"{'uint' if order.product is None else 'int'}{order.bits}"
+            kind = f"{'int' if order.is_signed else 'uint'}{order.bits}"
             dims = graph.values[order.name].dims
             tensor = TensorProto(data_type=TENSOR_TYPES[f"tensor({kind})"], dims=dims)
             if size < SMALLEST_WEIGHT:
@@ -98,7 +99,11 @@ class Weights:
             identity = digest(f"{kind} {dims} {content}".encode())
             tensor.name = f"{order.name}/{kind}_{identity[:8]}"
             arrays = np.array(scales, np.float32), np.array(shift, np.float32)
-            encoding = Encoding(order.bits, scales, zero_point) if order.product is None else None
+            encoding = (
+                Encoding(order.bits, scales, zero_point, order.is_signed)
+                if order.product is None
+                else None
+            )
             self._stored[order] = Stored(tensor, identity, *arrays, encoding)
 
 
@@ -110,6 +115,7 @@ def _write(
         array, zero_point = operands.constant(graph, order.name), 0
         if order.product is None:
             encoding = encodings.for_constant(array, order.needed, order.bits)
+            encoding = encoding.signed if order.is_signed else encoding
             result = Rounded(encoding.quantised(array), np.float32(encoding.scale), np.float32(0))
             zero_point = encoding.zero_point
         else:
