@@ -1,6 +1,6 @@
 """The tutorial's files: MiniLM as it was exported, some sentences for it, and a score.
 
-pip install huggingface-hub
+pip install huggingface-hub "tokenizers>=1"
 python -m examples.sentences work
 """
 
@@ -20,7 +20,7 @@ MOST_TOKENS, SAMPLES = 32, 40
 
 def feeds():
     """Sentences from Python's own documentation."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(EXPORT, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(EXPORT, "tokenizer.json")).compile()
     text = " ".join(" ".join(topics.values()).split())
     for sentence in dict.fromkeys(re.findall(r"[A-Z][a-z ,]{20,150}\.", text)):
         # The tokenizer pads with zeros.

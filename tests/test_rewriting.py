@@ -137,7 +137,7 @@ def test_a_value_near_the_limit_is_cured_before_another_feed_passes_it(tmp_path)
     louder = {"x": 4 * net.feed["x"]}
     assert rules_of(compiled(model, louder, CpuTarget(), inputs=net.feed)) == ["scaling"]
     plain = compiled(model, net.feed, CpuTarget(), inputs=net.feed, rewrite=False)
-    assert "fp16 ends at 65504" in plain.notes[0]
+    assert "fp16 ends at 65504" in plain.notes[-1]
 
 
 def test_a_row_that_is_all_masked_comes_out_as_on_the_cpu(tmp_path):

@@ -122,6 +122,9 @@ class TimedTarget(CpuTarget):
         self.times, self.uncosted, self.estimates = times, uncosted, 0
         super().__init__(**options)
 
+    def on_the_reference_chip(self):
+        return self
+
     def estimate(self, piece):
         self.estimates += 1
         op_types = [node.op_type for node in onnx.load_from_string(piece.model).graph.node]

@@ -160,6 +160,8 @@ def try_a_right_run(seed, folder, make_target):
     path, feed = random_model(seed, folder)
     plan = inlay.compile(path, folder / "out.onnx", make_target(), inputs=feed, **QUICK)
     outcome = plan.verification.status
+    if "--quantize auto" in (plan.verification.reason or ""):
+        outcome = "with a ruinous scale"
     if plan.repairs:
         unbuildable = all("building it failed" in repair.fault for repair in plan.repairs)
         outcome = "unbuildable" if unbuildable else f"repaired: {plan.repairs[0]}"

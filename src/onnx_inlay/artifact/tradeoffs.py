@@ -55,6 +55,7 @@ class PrecisionTrial:
     estimate_us: int | None
     weight_bytes: int
     meets_demand: bool
+    missed_when_built: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ from onnx_inlay.compiler.search.loop import Search
 from onnx_inlay.compiler.search.opening import opening_recipe
 from onnx_inlay.compiler.search.precisions import Chooser, Trial, meets
 from onnx_inlay.compiler.search.repairs import Repairs
-from onnx_inlay.compiler.search.trade import trade_of
+from onnx_inlay.compiler.search.trade import trade_of, with_misses
 from onnx_inlay.compiler.variant import Variant
 from onnx_inlay.errors import InputError, ModelError, VerificationError
 from onnx_inlay.feeds.given import Given
@@ -45,12 +45,11 @@ def settle(evaluator: Evaluator, builds: bool) -> Variant:
         quantiser = _calibrated(fit, [each.read for each in calibrating], evaluator)
         chooser = Chooser(evaluator, fit, floating, quantiser, yardstick)
         trials = chooser.trials(asked)
-        chosen, built, found = _first_to_hold(
-            chooser.ranked(trials, asked), evaluator, yardstick, builds
-        )
+        ranked = chooser.ranked(trials, asked)
+        chosen, built, found = _first_to_hold(ranked, evaluator, yardstick, builds)
         counts = len(calibrating), len(held_out)
         trade = trade_of(asked, trials, chosen, found, quantiser, fit.prepared, checks, counts)
-        plan = replace(built.plan, precision=trade)
+        plan = replace(built.plan, precision=with_misses(trade, ranked))
         if chosen.name != FLOAT:
             plan = _with_the_fit(plan, fit)
     if plan.verification and built.was_compared:

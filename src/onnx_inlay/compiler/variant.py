@@ -46,7 +46,7 @@ def settle(evaluator: Evaluator, repairs: Repairs, recipe: Recipe, builds: bool)
     best = search.run(recipe)
     left = standing(best, search.left)
     listed = hazards(best, left)
-    listed += of_levels(best) if builds and not evaluator.unverifiable else ()
+    listed += of_levels(best, listed) if builds and not evaluator.unverifiable else ()
     plan = build_plan(
         evaluator.job,
         best.target,

@@ -23,6 +23,9 @@ def sentences(plan: Plan) -> list[str]:
     if (found := plan.precision) is None:
         return []
     said = [_choice(found)]
+    said += (
+        f"{each.name} fell short on the NPU." for each in found.trials if each.missed_when_built
+    )
     if found.asked == "auto" and not found.meets_demand:
         said.append("Judge it by its task, with --metric FILE.py:FUNCTION and --min-metric.")
     if found.calibration_feeds < _FEW_FEEDS:

@@ -70,13 +70,13 @@ class Evaluator:
         checks: Checks,
         devices: Devices,
         progress: Progress,
-        rules: Sequence[Rule] = library.RULES,
+        rules: Sequence[Rule] = (),
     ) -> None:
         self.job, self.policy, self.checks = job, policy, checks
         self.devices, self.progress = devices, progress
         self.preparer: Preparer | Settled = Preparer(job, devices.store, devices.cpu)
         self.baseline = Baseline(job, devices.cpu, progress)
-        self.rewriter = Rewriter(self.baseline, devices, rules)
+        self.rewriter = Rewriter(self.baseline, devices, rules or library.RULES)
         self.rewritten = lru_cache(maxsize=4)(self.rewriter.applied)
         self.pricer = Pricer(devices.npu, progress)
         self.passed: Passed = {}
@@ -86,7 +86,7 @@ class Evaluator:
     def __call__(self, recipe: Recipe) -> "Evaluation":
         return Evaluation(recipe, self)
 
-    def on(self, devices: Devices, checks: Checks, rules: Sequence[Rule] = library.RULES) -> Self:
+    def on(self, devices: Devices, checks: Checks, rules: Sequence[Rule] = ()) -> Self:
         other = type(self)(self.job, self.policy, checks, devices, self.progress, rules)
         other.preparer = self.preparer
         return other

@@ -28,11 +28,15 @@ def hazards(best: Evaluation, issues: Iterable[Issue]) -> list[Hazard]:
     return [_hazard(best.prepared.user_nodes(nodes), why) for why, nodes in found.values()]
 
 
-def of_levels(best: Evaluation) -> list[Hazard]:
+def of_levels(best: Evaluation, listed: Iterable[Hazard]) -> list[Hazard]:
     """Given such a feed, the search would find the nodes to move."""
     if (reached := lowest(best.verdicts)) is None:
         return []
     found = [*ruinous_levels(best.end_to_end, best.cut.on_npu, reached, best.devices.cpu)]
+    overflowing = " ".join(each.condition for each in listed if "overflow" in each.condition)
+    found = [
+        (name, why) for name, why in found if not ("louder" in why and repr(name) in overflowing)
+    ]
     readers = (node for name, _ in found for node in best.graph.touching(name))
     if not (names := best.prepared.user_nodes(readers)):
         return []

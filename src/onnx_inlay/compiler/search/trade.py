@@ -1,6 +1,7 @@
 """What the report says of the precisions that were tried."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from onnx_inlay.artifact.tradeoffs import KeptWide, Precision, PrecisionTrial
 from onnx_inlay.compiler.check.fidelity import Fidelity
@@ -28,6 +29,14 @@ def trade_of(
     wide = [] if chosen.name == FLOAT else [*_kept_wide(chosen, quantiser, fit)]
     demand, is_met = _demand(checks), meets(reached, checks)
     return Precision(asked, chosen.name, demand, is_met, *feeds, rows, wide)
+
+
+def with_misses(trade: Precision, ranked: Sequence[Trial]) -> Precision:
+    """Those that rank above the chosen one were built first."""
+    names = [trial.name for trial in ranked]
+    missed = names[: names.index(trade.chosen)]
+    rows = [replace(row, missed_when_built=row.name in missed) for row in trade.trials]
+    return replace(trade, trials=rows)
 
 
 def _demand(checks: Checks) -> str:
