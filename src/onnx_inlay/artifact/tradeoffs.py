@@ -56,6 +56,8 @@ class PrecisionTrial:
     weight_bytes: int
     meets_demand: bool
     missed_when_built: bool = False
+    device_ms: float | None = None
+    """The typical estimate for the chip that was asked for."""
 
 
 @dataclass(frozen=True, slots=True)

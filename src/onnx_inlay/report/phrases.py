@@ -135,7 +135,7 @@ def speed(plan: Plan) -> list[str]:
     if found.uncosted_ops:
         where = f", at {some(found.uncosted, 2)}" if found.uncosted else ""
         ops = plural(found.uncosted_ops, "op")
-        sentences.append(f"Qualcomm's model has no cost for {ops}{where}, so it is less sure.")
+        sentences.append(f"The estimate has no cost for {ops}{where}, so it is less sure.")
     return sentences
 
 

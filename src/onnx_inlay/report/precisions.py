@@ -24,8 +24,16 @@ def sentences(plan: Plan) -> list[str]:
         return []
     said = [_choice(found)]
     said += (
-        f"{each.name} fell short on the NPU." for each in found.trials if each.missed_when_built
+        f"{each.name} passed in simulation, but not once it was built."
+        for each in found.trials
+        if each.missed_when_built
     )
+    plain, chosen = found.trials[0], next(t for t in found.trials if t.name == found.chosen)
+    if plain.device_ms and chosen.device_ms and plain.device_ms < chosen.device_ms:
+        said.append(
+            f"On {plan.target.soc} itself {plain.name} may be as fast, at about "
+            f"{plain.device_ms:.2g} ms, so time both on a device."
+        )
     if found.asked == "auto" and not found.meets_demand:
         said.append("Judge it by its task, with --metric FILE.py:FUNCTION and --min-metric.")
     if found.calibration_feeds < _FEW_FEEDS:

@@ -77,7 +77,7 @@ def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
     for kind, counts in sheet.section("Fusions", [*phrases.fusion_counts(plan).items()]):
         sheet.add(f"{kind}: {counts}", 2, 1)
     for rewrite in sheet.section("Rewrites", plan.rewrites):
-        sheet.add(f"{phrases.rewrite(rewrite)}: {sheet.names(rewrite.nodes)}", 2, 1)
+        sheet.add(f"{phrases.rewrite(rewrite)}: {sheet.names(rewrite.nodes)}", 2, 2)
         sheet.add(f"why: {rewrite.why}", 4, 2)
     for repair in sheet.section("Repairs", plan.repairs, 2):
         sheet.add(sheet.names(repair.changed, 2), 2, 1)

@@ -50,10 +50,11 @@ def bounded(job: Job, graph: Graph, provenance: Provenance, cpu: Cpu) -> Bounded
     digests = {**graph.digests, **{t.name: digest(t.SerializeToString()) for t in new}}
     padded = Graph(result.model, graph.folder, values, digests)
     limits = " and ".join(f"{name} up to {bound}" for name, bound in job.sizes.bounds)
-    note = f"It takes {limits}. Any size costs the NPU as much as the bound, and so is estimated"
+    note = f"It takes {limits}. Shorter inputs are padded, so they take as long as the longest"
     if result.waste > 1.05:
-        note += f": {result.waste:.1f} times the compute of {job.feed_labels[0]}"
-        note += ". A list of bounds makes a variant for each"
+        note += f". For {job.feed_labels[0]} that is {result.waste:.1f} times the work"
+    if result.waste > 2:
+        note += ". To waste less, give --up-to a list, such as 16,64"
     return Bounded(padded, _traced(provenance, graph, padded, result), result.held, f"{note}.")
 
 

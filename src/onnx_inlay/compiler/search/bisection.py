@@ -45,7 +45,7 @@ def failing(
         return Issue(kind, named, detail, severity, reason=reason, failure=shown, inputs=inputs)
 
     def narrowed() -> Issue:
-        found_in.progress(f"finding the cause: {whole.evidence}", 0, 1)
+        found_in.progress(f"finding the cause, to repair it: {whole.evidence}", 0, 1)
         with found_in.devices.npu.expecting_failures():
             culprit = _culprit(found_in, nodes, failure, test)
             shown = failure if culprit == list(nodes) else test(found_in, culprit) or failure

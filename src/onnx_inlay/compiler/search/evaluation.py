@@ -137,7 +137,7 @@ class Evaluation:
 
     @cached_property
     def survey(self) -> Placement | SurveyError:
-        self.progress("surveying", 0, 1)
+        self.progress("asking the plugin which nodes it takes", 0, 1)
         ineligible = reasons.ineligible(self.prepared, self.evaluator.job.sizes)
         try:
             placings = [*self.pins, *self.recipe.placings]
@@ -214,13 +214,15 @@ class Evaluation:
 
     @cached_property
     def probed(self) -> Probed:
-        self.progress("choosing the groups to verify", 0, 1)
+        self.progress("choosing the nodes to verify", 0, 1)
         reference = self.evaluator.baseline.reference(self.graph)
         assert reference is not None
         if self.evaluator.job.probes:  # the other lengths differ only in their masks
             reference = Reference(self.graph, reference.feeds[:1], self.devices.cpu)
         prober = Prober(self.cut, reference, self.devices, self.evaluator.passed)
-        return prober.probe(self.rounded_intervals, partial(self.progress, "verifying each group"))
+        return prober.probe(
+            self.rounded_intervals, partial(self.progress, "verifying node by node")
+        )
 
     @cached_property
     def group_errors(self) -> Mapping[str, float]:

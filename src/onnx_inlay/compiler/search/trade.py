@@ -12,6 +12,10 @@ from onnx_inlay.compiler.quantize.quantiser import Quantiser
 from onnx_inlay.compiler.recipe import FLOAT
 from onnx_inlay.compiler.request import Checks
 from onnx_inlay.compiler.search.precisions import USUAL_DB, USUAL_SLICE_DB, Trial, meets
+from onnx_inlay.compiler.speed.summary import workload
+from onnx_inlay.isolation import ChildError
+from onnx_inlay.targets.abilities import Estimates
+from onnx_inlay.targets.protocol import Target
 
 
 def trade_of(
@@ -25,7 +29,7 @@ def trade_of(
     feeds: tuple[int, int],
 ) -> Precision:
     """`feeds` counts those that were calibrated on, and those that were held out."""
-    rows = [_row(trial, checks) for trial in trials]
+    rows = [_row(trial, checks, chosen.planned.target) for trial in trials]
     wide = [] if chosen.name == FLOAT else [*_kept_wide(chosen, quantiser, fit)]
     demand, is_met = _demand(checks), meets(reached, checks)
     return Precision(asked, chosen.name, demand, is_met, *feeds, rows, wide)
@@ -44,13 +48,17 @@ def _demand(checks: Checks) -> str:
     return checks.demands or usual
 
 
-def _row(trial: Trial, checks: Checks) -> PrecisionTrial:
+def _row(trial: Trial, checks: Checks, target: Target) -> PrecisionTrial:
     graph, found = trial.planned.graph, trial.fidelity
     halved = {name for name in graph.initializers if graph.values[name].dtype == "float32"}
     size = sum(graph.values[name].size >> (name in halved) for name in graph.initializers)
     scores = round(found.snr_db, 1), round(found.slice_db, 1), found.metric
     placing = len(trial.planned.cut.npu_partitions), trial.planned.time
-    return PrecisionTrial(trial.name, *scores, *placing, size, meets(found, checks))
+    row = PrecisionTrial(trial.name, *scores, *placing, size, meets(found, checks))
+    if not isinstance(target, Estimates) or isinstance(trial.planned.estimates, ChildError):
+        return row
+    time = target.device_time(workload(trial.planned.cut, trial.planned.estimates))
+    return replace(row, device_ms=time and round(time.typical, 3))
 
 
 def _kept_wide(chosen: Trial, quantiser: Quantiser, fit: Prepared) -> Iterator[KeptWide]:

@@ -67,7 +67,7 @@ class Pricer:
             return None
 
     def _report(self, done: int, total: int) -> None:
-        self._progress("estimating other forms", done, total)
+        self._progress("looking for faster forms", done, total)
 
 
 def _before_and_after(change: Change) -> tuple[Piece, Piece]:

@@ -31,7 +31,7 @@ def with_speed(
         for part in plan.partitions
     ]
     total = sum(estimate.microseconds for estimate in estimates)
-    work = _workload(cut, estimates)
+    work = workload(cut, estimates)
     on_device, one_call = map(target.device_time, (work, Workload(0, 0, 0, calls=1)))
     speed = Speed(
         estimate_us=total,
@@ -66,7 +66,7 @@ def slowest_parts(cut: Cut, npu: Npu, progress: Progress) -> list[SlowPart]:
     return ranked[:_MOST_LISTED]
 
 
-def _workload(cut: Cut, estimates: Sequence[Estimate]) -> Workload:
+def workload(cut: Cut, estimates: Sequence[Estimate]) -> Workload:
     graph, by_type, elements = cut.prepared.graph, [0, 0], 0
     for nodes, estimate in zip(cut.npu_partitions, estimates, strict=True):
         is_quantised = graph.quantises_activations(nodes)
