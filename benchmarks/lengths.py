@@ -39,13 +39,11 @@ def piper(folder):
 def kokoro(_folder):
     """Only planned. Its waveform does not survive rounding, so a score would say nothing."""
     feed = models.kokoro_feed()
-    bounds = {"sequence_length": 2 * np.size(feed["input_ids"]), KOKORO_FRAMES: 128}
+    bounds = {"sequence_length": 2 * np.size(feed["input_ids"]), "/encoder/Range": 128}
     plan = inlay.plan(models.kokoro(), CHIP, inputs=feed, up_to=bounds)
     show("Kokoro: share on the NPU", plan.npu_share)
     show("Kokoro: NPU partitions", len(plan.npu_partitions))
 
-
-KOKORO_FRAMES = "/encoder/Range"
 
 if __name__ == "__main__":
     run_parts(minilm, piper, kokoro)

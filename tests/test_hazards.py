@@ -101,3 +101,14 @@ def test_the_table_of_bad_regions_is_what_the_plugin_gives(tmp_path):
 @pytest.mark.parametrize("seed", [0, 1, 13])
 def test_a_random_graph_is_right_on_harsh_feeds(tmp_path, seed):
     assert harsh_feeds.try_a_graph(seed, tmp_path, lambda: CHIP) == "right"
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_node_may_leave_out_its_first_output(tmp_path):
+    net = Net()
+    weights = net.normal(1, 12, 4), net.normal(1, 12, 4)
+    _, last = net.GRU(net.input((3, 2, 4)), *weights, hidden_size=4, outputs=2)
+    net.nodes[-1].output[0] = ""
+    model = net.save(tmp_path, last)
+    plan = inlay.compile(model, tmp_path / "out.onnx", CpuTarget(), inputs=net.feed)
+    assert plan.verification.status == "verified"

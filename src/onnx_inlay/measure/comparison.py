@@ -46,7 +46,8 @@ class Measurement:
 
     @property
     def private_growth(self) -> int:
-        return self.stages["first run"]["private_bytes"] - self.stages["baseline"]["private_bytes"]
+        before, after = (self.stages[at]["private_bytes"] for at in ("baseline", "first run"))
+        return max(after - before, 0)
 
 
 def measure(

@@ -89,7 +89,7 @@ def intervals(graph: Graph, samples: Mapping[str, Range], dtype: str = "f8") -> 
         for index, node in enumerate(graph.nodes):
             given = [found.get(name, Interval()) for name in node.input]
             for slot, name in ((slot, name) for slot, name in enumerate(node.output) if name):
-                is_known = given and not node.domain and graph.values[name].dtype != bool
+                is_known = any(node.input) and not node.domain and graph.values[name].dtype != bool
                 settle(name, _result(graph, index, slot, given) if is_known else Interval())
     return found
 
@@ -121,7 +121,8 @@ def _of_constant(graph: Graph, name: str) -> Interval:
 
 def _result(graph: Graph, index: int, slot: int, given: Sequence[Interval]) -> Interval:
     node, (x, *others) = graph.nodes[index], given
-    op_type, source, result = node.op_type, *(graph.values[n[0]] for n in (node.input, node.output))
+    op_type, result = node.op_type, graph.values[node.output[slot]]
+    source = graph.values[graph.reads[index][0]]
     if op_type in ops.RANKINGS and (slot or op_type != "TopK"):
         axes = (attribute.i for attribute in node.attribute if attribute.name == "axis")
         axis = next(axes, -1 if op_type == "TopK" else 0)

@@ -19,6 +19,7 @@ _BUDGET = 256 << 20
 """Bytes of values that are fetched in one run, and that are kept."""
 _IN_A_CHILD = 1 << 29
 """Bytes of values that one run holds."""
+_MOST_RUNS = 16
 _T = TypeVar("_T")
 
 
@@ -54,11 +55,13 @@ class Reference:
                 self.values(wanted, eager=False)
 
     def summarised(self, names: Iterable[str], summary: Callable[[Any], _T]) -> dict[str, list[_T]]:
-        """For each feed. The values stay in a child, so this serves for any number of them."""
+        """For each feed, or the first few of a huge model's. The values stay in a child."""
         found: dict[str, list[_T]] = {}
-        for batch in self.graph.in_batches(names, _IN_A_CHILD):
+        batches = [*self.graph.in_batches(names, _IN_A_CHILD)]
+        feeds = self.feeds[: max(_MOST_RUNS // len(batches), 1) if batches[1:] else None]
+        for batch in batches:
             skeleton = giving(self.graph, self._model(), batch)
-            found |= self._cpu.call(_summaries, skeleton, self.feeds, summary)
+            found |= self._cpu.call(_summaries, skeleton, feeds, summary)
         return found
 
     def feeds_for(self, piece: Piece) -> list[Feed]:
