@@ -10,6 +10,7 @@ from onnx_inlay.compiler.recipe import Reason
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import AttributeProto, NodeProto, TensorProto
 
+PREFIX = "inlay_padding"
 FOR_PADDING = Reason(
     "it pads, crops or works out sizes for --up-to", "Nothing to change.", blocks=False
 )
@@ -34,7 +35,7 @@ class Draft:
         """Work on sizes and masks. Asking twice gives one value, so equal names are equal sizes."""
         node = self._node(op_type, operands, attributes)
         if (key := node.SerializeToString()) not in self._results:
-            self._results[key] = self.keep(self._named(node, "inlay_padding"), FOR_PADDING)
+            self._results[key] = self.keep(self._named(node, PREFIX), FOR_PADDING)
         return self._results[key]
 
     def writing(self, result: str, op_type: str, *operands: Any) -> str:
@@ -71,7 +72,7 @@ class Draft:
             return value
         array = value if isinstance(value, np.ndarray | np.generic) else np.array(value, np.int64)
         tensor = schema.make_tensor("", np.asarray(array))
-        key, tensor.name = tensor.SerializeToString(), f"inlay_padding/constant{len(self.tensors)}"
+        key, tensor.name = tensor.SerializeToString(), f"{PREFIX}/constant{len(self.tensors)}"
         return self.tensors.setdefault(key, tensor).name
 
     def _node(

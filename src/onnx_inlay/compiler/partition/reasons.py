@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 from onnx_inlay.compiler.ir.graph import Graph, is_random
 from onnx_inlay.compiler.ir.loops import trip_count
+from onnx_inlay.compiler.padding.draft import PREFIX
 from onnx_inlay.compiler.padding.padder import data_dependent
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Reason
@@ -103,6 +104,7 @@ def refused(graph: Graph, node: int, refusal: str, target: Target) -> Reason:
     variable = [
         name for name in graph.nodes[node].input[1:] if name and not graph.is_constant(name)
     ]
+    variable = [name for name in variable if not name.startswith(PREFIX)]  # not the user's to fix
     if op_type == "GroupQueryAttention" and not takes_attention(target):
         step = "Pass --attention npu. A long cache then takes the NPU's memory, and may be slower."
     elif objection == "op":
