@@ -177,8 +177,16 @@ def compile(
     if graph and graph.resolve() in (output.resolve(), output.resolve() / MODEL):
         raise InputError(f"--save-graph {graph} is also the artifact. Give another path.")
     failures = Path(save_failures) if save_failures else None
-    gates = min_share, require_verified, read_metric(metric), min_metric
-    checks = Checks(verify, min_snr, strict, failures, None, *gates)
+    checks = Checks(
+        verify,
+        min_snr,
+        strict,
+        failures,
+        min_share=min_share,
+        require_verified=require_verified,
+        metric=read_metric(metric),
+        min_metric=min_metric,
+    )
     if quantize and reference:
         raise InputError("with --quantize the model is its own reference. Drop --reference.")
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs

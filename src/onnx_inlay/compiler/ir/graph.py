@@ -214,6 +214,12 @@ class Graph:
             units.setdefault(centre if joins and centre is not None else node, []).append(node)
         return [units[centre] for centre in sorted(units)]
 
+    @property
+    def opset(self) -> int:
+        """The version of ONNX's own ops."""
+        imports = self.model.opset_import
+        return next((each.version for each in imports if each.domain in ("", "ai.onnx")), 0)
+
     def in_batches(self, names: Iterable[str], most_bytes: int) -> Iterator[list[str]]:
         batch, held = list[str](), 0
         for name in names:

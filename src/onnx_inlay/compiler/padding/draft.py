@@ -20,8 +20,7 @@ class Draft:
     """An operand is a value's name, or else a constant. Plain integers become int64."""
 
     def __init__(self, graph: Graph) -> None:
-        imports = graph.model.opset_import
-        self.opset = next((o.version for o in imports if o.domain in ("", "ai.onnx")), 0)
+        self.opset = graph.opset
         self.nodes: list[NodeProto] = []
         self.tensors: dict[bytes, TensorProto] = {}
         self.held: dict[str, Reason] = {}

@@ -61,8 +61,6 @@ class _Writer:
         self._written: dict[str, _Integers] = {}
         """By the name of the float value."""
         self._converted: dict[tuple[str, str], _Integers] = {}
-        imports = graph.model.opset_import
-        self._opset = next((o.version for o in imports if o.domain in ("", "ai.onnx")), 0)
 
     def write(self, index: int, layout: Layout | None) -> None:
         node = NodeProto.FromString(self._graph.nodes[index].SerializeToString())
@@ -179,7 +177,7 @@ class _Writer:
         inputs = source, f"{encoded}/scale", f"{encoded}/zero_point"
         node = schema.make_node(op_type, inputs, [result], **axes)
         node.name = f"{result}/{op_type}"
-        node.domain = "" if self._opset >= _FIRST_OPSET[bits] else _CONTRIB
+        node.domain = "" if self._graph.opset >= _FIRST_OPSET[bits] else _CONTRIB
         self._nodes.append(node)
         return result
 
