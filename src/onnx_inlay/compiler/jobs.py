@@ -1,6 +1,6 @@
 """Read a model and its feeds into one job for each variant."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,8 +15,17 @@ from onnx_inlay.compiler.request import Job
 from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.feeds.bounds import UpTo, check_bounds, excess, free_dims, with_followers
 from onnx_inlay.feeds.constants import freeze_inputs, read_constants
-from onnx_inlay.feeds.given import Given, Inputs, given_feeds, paths_in
-from onnx_inlay.feeds.interface import DYNAMIC, Input, Sizes, fits, inputs_of, show_shape
+from onnx_inlay.feeds.given import Feeds, Given, Inputs, open_feeds, paths_in
+from onnx_inlay.feeds.interface import (
+    DYNAMIC,
+    Input,
+    Sizes,
+    check_input_sizes,
+    fits,
+    inputs_of,
+    show_shape,
+)
+from onnx_inlay.feeds.limits import check_variant_count
 from onnx_inlay.feeds.variants import Dims, choices, resized, rows
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.names import name_uniquely
@@ -27,7 +36,11 @@ from onnx_inlay.storage.stamps import stamp
 
 _MOST_BORROWED = 4
 """Feeds. Each is held again at every size."""
-_MOST_CHECKED = 2
+_MOST_CHECKED = 64
+"""Of the feeds in folders, for each variant. Each takes several runs of the emulator."""
+_MOST_CHECKED_WITH_BOUNDS = 3
+"""There, each takes as long as a feed at the bounds."""
+_MOST_CHECKED_IN_PARTS = 2
 """Of the feeds to calibrate on, those with which each part of the artifact is checked."""
 
 
@@ -58,7 +71,8 @@ def read_jobs(
     freeze_inputs(model, constants)
     _keep_outputs(model, outputs)
     skeleton = skeleton._replace(model=model.SerializeToString())
-    given = given_feeds(inputs, declared, constants, hollow=calibrates)
+    opened = open_feeds(inputs, declared, constants)
+    given = opened.given
     if calibrates and not given:
         raise InputError(
             "--quantize needs real inputs to calibrate on. Pass --inputs with a folder of "
@@ -66,11 +80,13 @@ def read_jobs(
         )
     files = [*paths_in(inputs), *files_of(source)]
     jobs = []
-    for sizes, fitting in _variants(model, dims or {}, shapes or {}, up_to or {}, given):
+    for sizes, positions in _variants(model, dims or {}, shapes or {}, up_to or {}, given):
+        fitting = [given[position] for position in positions]
         others = [] if fitting else [_resized(one, sizes.at(sizes.bounded_dims)) for one in given]
-        checked = fitting[: _MOST_CHECKED if calibrates else None]
+        most = _MOST_CHECKED_WITH_BOUNDS if sizes.bounds else _MOST_CHECKED
+        checked = fitting[:_MOST_CHECKED_IN_PARTS] if calibrates else opened.chosen(positions, most)
         feeds, labels = [one.read() for one in checked], [one.label for one in checked]
-        notes = [*dict.fromkeys(note for one in fitting for note in one.notes)]
+        notes = _feed_notes(opened, fitting if calibrates else checked, len(fitting))
         notes += _overruled(dims or {}, shapes or {}, declared)
         read = files, constants, stamps, notes
         borrowed = [(one.label, one.read()) for one in others[:_MOST_BORROWED]]
@@ -86,8 +102,8 @@ def _variants(
     shapes: Mapping[str, Sequence[int | str]],
     up_to: UpTo,
     given: Sequence[Given],
-) -> Iterator[tuple[Sizes, list[Given]]]:
-    """Each with the feeds that fit it."""
+) -> list[tuple[Sizes, list[int]]]:
+    """List each variant's sizes, with the positions of the feeds that fit it."""
     inputs, feeds = inputs_of(model.graph), [one.feed for one in given]
     free = {dim: place for dim, place in free_dims(inputs).items() if dim not in dims}
     if twice := [name for name in up_to if name in dims]:
@@ -97,11 +113,25 @@ def _variants(
     for one in given:
         if all(too_long := [excess(one.feed, bounds, free) for bounds in every]):
             raise InputError(f"{one.label} has {too_long[0]}, beyond every bound. Raise --up-to.")
+    variants = []
     for bounds in every:
         kept_free = {**dims, **{name: DYNAMIC for name in bounds if name in free}}
-        for sizes, own in choices(inputs, kept_free, shapes, feeds):
-            fitting = [given[n] for n in own if not excess(feeds[n], bounds, free)]
-            yield sizes._replace(bounds=tuple((n, int(b)) for n, b in bounds.items())), fitting
+        for unbounded, own in choices(inputs, kept_free, shapes, feeds):
+            sizes = unbounded._replace(bounds=tuple((n, int(b)) for n, b in bounds.items()))
+            check_input_sizes(inputs, sizes)
+            variants.append((sizes, [n for n in own if not excess(feeds[n], bounds, free)]))
+        check_variant_count(len(variants))
+    return variants
+
+
+def _feed_notes(opened: Feeds, used: Sequence[Given], fitting: int) -> list[str]:
+    notes = [*dict.fromkeys(note for one in used for note in one.notes), *opened.notes]
+    if len(used) < fitting:
+        notes.append(
+            f"Only {len(used)} of {fitting:,} feeds were checked, evenly spread. "
+            "One that has an --inputs of its own always is."
+        )
+    return notes
 
 
 def _keep_outputs(model: ModelProto, wanted: Collection[str]) -> None:
@@ -140,25 +170,29 @@ def read_jobs_of(
 ) -> list[tuple[Source, Job]]:
     """Pair each variant with the source at its sizes. Given feeds, only those that they fit."""
     const, outputs = artifacts[0][1].constants, artifacts[0][1].kept_outputs
-    fed = read_jobs(path, None, None, inputs, const, outputs=outputs)
+    unsized = read_jobs(path, None, None, None, const, outputs=outputs)[0]
+    declared = inputs_of(schema.parse(unsized.source.skeleton().model).graph)
+    opened = open_feeds(inputs, declared, unsized.constants)
+    unplaced = set(range(len(opened.given)))
     pairs = []
     for artifact, plan in artifacts:
-        shapes = _compiled_shapes(artifact, fed[0])
+        shapes = _compiled_shapes(artifact, unsized)
         job = read_jobs(path, None, shapes, None, const, outputs=outputs)[0]
         job = replace(job, sizes=job.sizes._replace(bounds=tuple(plan.bounds.items())))
-        fitting = [other for other in fed if other.feeds and _fit(other.feeds[0], job)]
-        for other in fitting:
-            feeds, labels = job.feeds + other.feeds, job.feed_labels + other.feed_labels
-            job = replace(job, feeds=feeds, feed_labels=labels, notes=other.notes)
-        if job.feeds or not fed[0].feeds:
-            pairs.append((artifact, job))
-    for job in (job for job in fed if job.feeds):
-        if not any(_fit(job.feeds[0], paired) for _, paired in pairs):
-            given = ", ".join(f"{n!r} {show_shape(shape)}" for n, shape in job.sizes.shapes.items())
-            raise InputError(
-                f"{artifacts[0][0].name} is not compiled for {given}, as {job.feed_labels[0]} has. "
-                "Give a feed of a compiled size."
-            )
+        positions = [n for n, one in enumerate(opened.given) if _fit(one.feed, job)]
+        unplaced.difference_update(positions)
+        checked = opened.chosen(positions, _MOST_CHECKED)
+        if checked or not opened.given:
+            feeds, labels = [one.read() for one in checked], [one.label for one in checked]
+            notes = _feed_notes(opened, checked, len(positions))
+            pairs.append((artifact, replace(job, feeds=feeds, feed_labels=labels, notes=notes)))
+    if unplaced:
+        misfit = opened.given[min(unplaced)]
+        given = (f"{n!r} {show_shape(np.shape(misfit.feed[n]))}" for n in unsized.sizes.shapes)
+        raise InputError(
+            f"{artifacts[0][0].name} is not compiled for {', '.join(given)}, as {misfit.label} "
+            "has. Give a feed of a compiled size."
+        )
     return pairs
 
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from onnx_inlay.errors import InputError
 from onnx_inlay.feeds.interface import Input
+from onnx_inlay.feeds.limits import LARGEST_BOUND, check_at_most
 from onnx_inlay.formats.schema import GraphProto
 from onnx_inlay.ort.sessions import Feed
 
 UpTo = Mapping[str, int | Sequence[int]]
-_LARGEST = 1 << 24
 
 
 def free_dims(inputs: Sequence[Input]) -> dict[str, tuple[str, int]]:
@@ -27,10 +27,9 @@ def check_bounds(up_to: UpTo, graph: GraphProto, dims: Mapping[str, object]) -> 
             known = f"Its inputs have {', '.join(map(repr, dims))}" if dims else "It names none"
             raise InputError(f"the model has no free dimension or node {name!r}. {known}.")
         sizes = np.ravel(np.asarray(bounds, object)).tolist()
-        if not (
-            sizes and all(isinstance(n, int | np.integer) and 0 < n <= _LARGEST for n in sizes)
-        ):
+        if not (sizes and all(isinstance(n, int | np.integer) and n > 0 for n in sizes)):
             raise InputError(f"--up-to {name} is {bounds!r}. Give whole numbers above zero.")
+        check_at_most(f"--up-to {name}", max(sizes), LARGEST_BOUND)
 
 
 def with_followers(

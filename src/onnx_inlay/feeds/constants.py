@@ -7,6 +7,7 @@ import numpy as np
 
 from onnx_inlay.errors import InputError
 from onnx_inlay.feeds.interface import Input, fits
+from onnx_inlay.feeds.limits import check_value_size
 from onnx_inlay.formats.elements import ELEMENTS, STRING
 from onnx_inlay.formats.schema import ModelProto, make_tensor
 from onnx_inlay.ort.sessions import Feed
@@ -34,14 +35,20 @@ def freeze_inputs(model: ModelProto, constants: Feed) -> None:
 
 def without_constants(feed: Mapping[str, Any], constants: Feed, label: str) -> Feed:
     for name in constants.keys() & feed.keys():
-        given, fixed = np.ravel(feed[name]), constants[name].ravel()
-        are_floats = given.dtype.kind == fixed.dtype.kind == "f"
-        if not np.array_equal(given.astype(fixed.dtype) if are_floats else given, fixed):
+        if not _is_equal(feed[name], constants[name]):
             raise InputError(
                 f"in {label}, {name!r} is not the value that --const gives it. "
                 "Make them agree, or leave it out of the feed."
             )
     return {name: value for name, value in feed.items() if name not in constants}
+
+
+def _is_equal(given: Any, fixed: Any) -> bool:
+    if np.size(given) != fixed.size:
+        return False
+    given = np.ravel(given)
+    are_floats = given.dtype.kind == fixed.dtype.kind == "f"
+    return np.array_equal(given.astype(fixed.dtype) if are_floats else given, fixed.ravel())
 
 
 def _as_array(value: Any, wanted: Input) -> Any:
@@ -62,6 +69,7 @@ def _as_array(value: Any, wanted: Input) -> Any:
             f"--const gives {value!r} to {wanted}. Give a number that is finite there."
         )
     if not array.ndim and wanted.shape:
+        check_value_size(f"the constant {wanted.name!r}", wanted.shape, 8 * array.itemsize)
         array = np.full([size if isinstance(size, int) else 1 for size in wanted.shape], array)
     if not fits(array.shape, wanted.shape):
         raise misfit

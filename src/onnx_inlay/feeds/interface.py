@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx_inlay.errors import InputError
-from onnx_inlay.formats.elements import ELEMENTS, STRING
+from onnx_inlay.feeds.limits import LARGEST_DIMENSION, check_at_most, check_value_size
+from onnx_inlay.formats.elements import ELEMENTS, STRING, bits
 from onnx_inlay.formats.schema import GraphProto, Shape, initializer_names, shape_of
 from onnx_inlay.ort.sessions import Feed
 
@@ -143,6 +144,13 @@ def settle(
     return Sizes(settled, {k: v for k, v in only.items() if isinstance(v, int)}, undecided)
 
 
+def check_input_sizes(inputs: Sequence[Input], sizes: Sizes) -> None:
+    """Raise if an input is too large at these sizes, or at their bounds."""
+    shapes = sizes.at(sizes.bounded_dims).shapes
+    for value in inputs:
+        check_value_size(f"input {value.name!r}", shapes.get(value.name), bits(value.element))
+
+
 def free_dimension_error(sizes: Sizes) -> InputError:
     flags: dict[str, None] = {}
     for name in sizes.undecided:
@@ -170,9 +178,13 @@ def _check_choices(
     if unknown := [name for name in dims if name not in free]:
         known = f"Its inputs have {', '.join(map(repr, free))}" if free else "It has no named ones"
         raise InputError(f"the model has no free dimension {unknown[0]!r}. {known}.")
-    for size in (*dims.values(), *(size for shape in shapes.values() for size in shape)):
-        if size != DYNAMIC and not (isinstance(size, int) and 0 <= size < 1 << 31):
+    given = [(f"--dim {name}", size) for name, size in dims.items()]
+    given += [(f"a size in --shape {name}", size) for name in shapes for size in shapes[name]]
+    for flag, size in given:
+        if size != DYNAMIC and not (isinstance(size, int) and size >= 0):
             raise InputError(f"{size!r} is not a size. Give a whole number, or {DYNAMIC!r}.")
+        if isinstance(size, int):
+            check_at_most(flag, size, LARGEST_DIMENSION)
     for name, shape in shapes.items():
         if name not in tensors or not fits(shape, tensors[name].shape):
             raise InputError(

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnx_inlay.errors import InputError
 from onnx_inlay.feeds.interface import Input, Sizes, settle
+from onnx_inlay.feeds.limits import check_variant_count
 from onnx_inlay.ort.sessions import Feed
 
 Dims = Mapping[str, int | str | Sequence[int]]
@@ -36,6 +37,7 @@ def choices(
                 misfits.setdefault(position, error)
         for choice in fitting or [Choice(settle(inputs, row, shapes, []), [])]:
             _add(found, choice)
+        check_variant_count(len(found))
     for position in misfits.keys() - {position for choice in found for position in choice.feeds}:
         raise misfits[position]
     return found
@@ -60,6 +62,7 @@ def rows(dims: Dims) -> list[dict[str, Any]]:
     if len(lengths) > 1 or 0 in lengths:
         given = ", ".join(f"{len(sizes)} for {name}" for name, sizes in lists.items())
         raise InputError(f"lists of sizes go together, and these have {given}. Give each as many.")
+    check_variant_count(max(lengths, default=1))
     numbers = range(max(lengths, default=1))
     return [
         {**dims, **{n: sizes[row % len(sizes)] for n, sizes in lists.items()}} for row in numbers

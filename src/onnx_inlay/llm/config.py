@@ -9,11 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from onnx_inlay.errors import InputError, ModelError
+from onnx_inlay.feeds.limits import (
+    LONGEST_CONTEXT,
+    LONGEST_PROMPT_CHUNK,
+    check_at_most,
+    check_value_size,
+)
 
 FILE = "genai_config.json"
 LAST_POSITION, CONTEXT = "past_seq_len", "total_seq_len"
 """Inputs that genai fills when it slides a window over a prompt."""
 _USUAL_CONTEXT, _USUAL_CHUNK = 1024, 32
+_FLOAT_BITS = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +66,12 @@ def read_decoder(folder: Path, context: int | None, chunk: int | None) -> Decode
             )
         context, chunk = _lengths(int(longest), context, chunk)
         shape = 1, int(decoder["num_key_value_heads"]), context, int(decoder["head_size"])
-        place = folder, config, folder / decoder["filename"], int(model["vocab_size"])
+        vocabulary = int(model["vocab_size"])
+        check_value_size(f"with --context {context}, each cache", shape, _FLOAT_BITS)
+        check_value_size(
+            f"with --prompt-chunk {chunk}, the output", (1, chunk, vocabulary), _FLOAT_BITS
+        )
+        place = folder, config, folder / decoder["filename"], vocabulary
         return Decoder(*place, inputs, outputs, caches, shape, chunk, counter)
     except InputError:
         raise
@@ -132,6 +144,8 @@ def _lengths(longest: int, context: int | None, chunk: int | None) -> tuple[int,
         raise InputError(
             f"--context is {context}, and this model takes from 2 to {longest} tokens."
         )
+    check_at_most("--context", context, LONGEST_CONTEXT)
+    check_at_most("--prompt-chunk", chunk, LONGEST_PROMPT_CHUNK)
     if chunk < 2 or context % chunk:
         raise InputError(
             f"--prompt-chunk is {chunk}. It must be at least 2 and divide --context {context}, "

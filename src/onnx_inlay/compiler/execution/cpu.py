@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.pieces import cut_out
+from onnx_inlay.errors import CompileError
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import ChildError, Workers
 from onnx_inlay.ort.errors import plain_message
@@ -21,7 +22,19 @@ class Cpu:
         self._workers.close()
 
     def call(self, function: Callable[..., _R], *args: object) -> _R:
-        return self._workers.call(function, *args)
+        """Call a function in a child. Running out of time is no `ChildError`, and ends the work.
+
+        Callers go on without what fails, and a result must not depend on the machine's speed.
+        """
+        try:
+            return self._workers.call(function, *args)
+        except ChildError as error:
+            if error.kind != "timeout":
+                raise
+            raise CompileError(
+                f"the model took too long on the CPU: {error}. Raise --timeout, or give smaller "
+                "sizes or fewer feeds."
+            ) from None
 
     def run(
         self,

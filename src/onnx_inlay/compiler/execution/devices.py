@@ -8,6 +8,7 @@ from onnx_inlay.compiler.execution.cache import open_store
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.npu import Npu
 from onnx_inlay.errors import InputError
+from onnx_inlay.feeds.limits import MOST_JOBS, check_at_most
 from onnx_inlay.formats.source import StrPath
 from onnx_inlay.ort.versions import require_compiling
 from onnx_inlay.storage.store import Store
@@ -18,7 +19,7 @@ Progress = Callable[[str, int, int], None]
 """Told the step, and how many of how many parts of it are done."""
 
 _PATIENCE = 600.0
-"""The least time for work on the CPU, which a short limit for the target should not cut off."""
+"""The least time for the target to start, or to run a whole artifact."""
 _FOREVER = 1e6
 """Seconds. Timers refuse much more."""
 
@@ -45,12 +46,13 @@ def open_devices(
 ) -> Iterator[Devices]:
     if not (timeout > 0 and jobs > 0):
         raise InputError(f"timeout is {timeout} and jobs is {jobs}. Both must be above zero.")
+    check_at_most("--jobs", jobs, MOST_JOBS)
     require_compiling()
     timeout = min(timeout, _FOREVER)
     patience = max(timeout, _PATIENCE)
     with (
         open_store(cache) as store,
         contextlib.closing(Npu(target, store, timeout, patience, jobs)) as npu,
-        contextlib.closing(Cpu(patience)) as cpu,  # closed first: the NPU's threads wait for it
+        contextlib.closing(Cpu(timeout)) as cpu,  # closed first: the NPU's threads wait for it
     ):
         yield Devices(store, cpu, npu)

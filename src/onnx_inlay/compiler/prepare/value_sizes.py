@@ -1,0 +1,42 @@
+"""Refuse sizes at which some value of the model is too large, before anything runs at them."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+
+from onnx_inlay.compiler.execution.cpu import Cpu
+from onnx_inlay.compiler.prepare.shapes import infer_values
+from onnx_inlay.compiler.request import Job
+from onnx_inlay.feeds.limits import check_value_size
+from onnx_inlay.formats import schema
+from onnx_inlay.formats.elements import bits
+from onnx_inlay.formats.schema import GraphProto, Shape
+from onnx_inlay.formats.source import Skeleton
+from onnx_inlay.isolation import ChildError
+
+
+def refuse_large_values(jobs: Sequence[Job], cpu: Cpu) -> None:
+    """Raise if a node's output is past the limit in any variant, as far as shapes tell."""
+    for job in jobs:
+        with contextlib.suppress(ChildError):  # preparing says why a model cannot be typed
+            cpu.call(_check, job.skeleton, job.sizes.at(job.sizes.bounded_dims).shapes)
+
+
+def _check(skeleton: Skeleton, shapes: Mapping[str, Shape | None]) -> None:
+    model = schema.parse(skeleton.model)
+    _declare(model.graph, shapes)
+    values = infer_values(model, skeleton.folder)
+    for node in model.graph.node:
+        for name in filter(None, node.output):
+            what = f"the output {name!r} of {node.op_type}"
+            check_value_size(what, values[name].shape, bits(values[name].element))
+
+
+def _declare(graph: GraphProto, shapes: Mapping[str, Shape | None]) -> None:
+    """Give the inputs these shapes, and forget those that the exporter saw further on."""
+    for value in graph.input:
+        if shape := shapes.get(value.name):
+            value.CopyFrom(schema.tensor_info(value.name, value.type.tensor_type.elem_type, shape))
+    del graph.value_info[:]
+    for value in graph.output:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
