@@ -7,23 +7,26 @@ from pathlib import Path
 from typing import Any, Literal
 
 from onnx_inlay.artifact.manifest import MANIFEST_KEY, SHARED_NEEDS_A_DEVICE, Manifest, stored_plan
+from onnx_inlay.artifact.overwriting import check_outputs, check_variants, output_file, protecting
 from onnx_inlay.artifact.plan import Plan, Verification
-from onnx_inlay.artifact.publishing import refuse_overwriting, staged_model
+from onnx_inlay.artifact.publishing import staged_model
 from onnx_inlay.compiler import compilation
 from onnx_inlay.compiler.check_artifact import check_artifact, combined
 from onnx_inlay.compiler.execution.devices import Progress, open_devices
 from onnx_inlay.compiler.jobs import read_jobs, read_jobs_of, read_original
+from onnx_inlay.compiler.prepare.value_sizes import refuse_large_values
 from onnx_inlay.compiler.request import (
     Checks,
     Packaging,
     Policy,
 )
-from onnx_inlay.compiler.user_metric import Metric, read_metric
+from onnx_inlay.compiler.user_metric import Metric, metric_files, read_metric
 from onnx_inlay.errors import ArtifactError, InputError, ModelError
 from onnx_inlay.feeds.bounds import UpTo
 from onnx_inlay.feeds.given import Inputs
 from onnx_inlay.feeds.variants import Dims
 from onnx_inlay.formats.source import Source, StrPath
+from onnx_inlay.llm.companions import files_in, staged_folder
 from onnx_inlay.llm.config import Decoder, is_genai_folder, read_decoder
 from onnx_inlay.llm.folder import MODEL, compile_folder, static_jobs
 from onnx_inlay.targets import target_named
@@ -89,6 +92,7 @@ def plan(
     )
     with open_devices(target, cache, timeout, 1) as devices, devices.store.scratch() as scratch:
         variants = static_jobs(decoder, scratch, devices, report) if decoder else variants
+        refuse_large_values(variants, devices.cpu)
         done = compilation.settle(variants, policy, checks, devices, report, builds=False)
     return compilation.listed(done, [None] * len(done))[0]
 
@@ -165,17 +169,15 @@ def compile(
         save_graph: Also write the model as it was built, with no contexts. It runs on the CPU.
         context: For a genai folder, the cache's length in tokens.
         prompt_chunk: For a genai folder, the tokens in one pass over the prompt.
-        timeout: Seconds that the target may take over one survey, build or run.
+        timeout: Seconds that one survey, build or run may take, on the target or the CPU.
         jobs: How many pieces to build at once. By default one for each CPU, up to four.
         cache: Keep built pieces for later compiles. True, False or a folder.
         progress: Called with a step's name, and how many of how many parts of it are done.
     """
     policy = Policy(_listed(cpu), max_partitions, keep_idle, rewrite, speed, quantize)
     report, target = progress or _silent, _placing_attention(target, attention)
-    output, packaging = Path(output), Packaging(share_weights, embed)
-    graph = Path(save_graph) if save_graph else None
-    if graph and graph.resolve() in (output.resolve(), output.resolve() / MODEL):
-        raise InputError(f"--save-graph {graph} is also the artifact. Give another path.")
+    packaging = Packaging(share_weights, embed)
+    graph = output_file(save_graph) if save_graph else None
     failures = Path(save_failures) if save_failures else None
     checks = Checks(
         verify,
@@ -192,16 +194,17 @@ def compile(
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs
     for_a_file = dims or shapes or inputs or const or quantize or up_to or keep_output or reference
     if decoder := _decoder(model, context, prompt_chunk, for_a_file):
-        refuse_overwriting(output, [decoder.folder])
-        refuse_overwriting(graph or output, [decoder.model])
-        with (
-            open_devices(target, cache, timeout, jobs) as devices,
-            staged_model(output / MODEL) as path,
-        ):
-            return compile_folder(
-                decoder, path, graph, (policy, checks, packaging), devices, report
-            )
+        first = Path(output, MODEL)
+        with protecting([*files_in(decoder), *metric_files(metric)]):
+            check_outputs(first, graph)
+            with (
+                open_devices(target, cache, timeout, jobs) as devices,
+                staged_folder(decoder, first) as path,
+            ):
+                choices = policy, checks, packaging
+                return compile_folder(decoder, path, first, graph, choices, devices, report)
 
+    output = output_file(output)
     variants = read_jobs(
         model,
         dims,
@@ -213,18 +216,18 @@ def compile(
         outputs=_listed(keep_output),
     )
     original = read_original(reference, variants[0])
-    read = [*variants[0].files, *(original.files if original else ())]
-    for each in filter(None, [output, graph]):
-        refuse_overwriting(each, read)
+    read = [*variants[0].files, *(original.files if original else ()), *metric_files(metric)]
     checks = replace(checks, original=original)
-    with open_devices(target, cache, timeout, jobs) as devices, staged_model(output) as path:
-        done = compilation.settle(variants, policy, checks, devices, report)
-        plans = compilation.package(done, path, packaging, devices, report)
-        outputs = compilation.variant_paths(done, output)
-        for each in (*outputs, *(compilation.variant_paths(done, graph) if graph else ())):
-            refuse_overwriting(each, read)
-        compilation.store_plans(plans, path)
-        compilation.save_graphs(done, graph)
+    with protecting(read):
+        check_outputs(output, graph)
+        with open_devices(target, cache, timeout, jobs) as devices, staged_model(output) as path:
+            refuse_large_values(variants, devices.cpu)
+            done = compilation.settle(variants, policy, checks, devices, report)
+            graphs = compilation.variant_paths(done, graph) if graph else []
+            check_variants(compilation.variant_paths(done, output), graphs)
+            plans = compilation.package(done, path, packaging, devices, report)
+            compilation.store_plans(plans, path)
+            compilation.save_graphs(done, graph)
     return plans[0]
 
 
@@ -262,6 +265,7 @@ def verify(
         misfit = devices.cpu.call(target.misfit, {}, manifest.uses_floats) if on_a_device else None
         if misfit and not misfit.is_usable:
             raise ArtifactError(f"{first.name} {misfit.why}")
+        refuse_large_values([job for _, job in pairs], devices.cpu)
         for variant, job in pairs:
             path, (own, placed) = Path(variant.given), _stored(variant)
             own.check_side_files(variant, devices.store.fingerprint)

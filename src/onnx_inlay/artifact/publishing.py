@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnx_inlay.artifact.manifest import MANIFEST_KEY, Manifest, waiting_name
+from onnx_inlay.artifact.overwriting import is_input
+from onnx_inlay.artifact.overwriting import refuse_overwriting as refuse_overwriting
 from onnx_inlay.errors import InlayError, OutputError
 from onnx_inlay.formats.source import Source
 from onnx_inlay.storage.stamps import file_digest
@@ -43,10 +45,11 @@ def staged_model(output: Path) -> Iterator[Path]:
 def _only_writer(output: Path) -> Iterator[None]:
     from filelock import FileLock
 
-    lock = output.with_name(f".{output.name}.lock")
+    refuse_overwriting(output)
     try:
-        if output.is_dir():
+        if os.path.isdir(os.path.realpath(output)):  # noqa: PTH112
             raise IsADirectoryError(0, "it is a folder. Give the path of a file")
+        lock = output.with_name(f".{output.name}.lock")
         output.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock):
             try:
@@ -74,6 +77,9 @@ def _staging(output: Path) -> Iterator[Path]:
 
 def _publish(staging: Path, output: Path) -> None:
     """The main file's rename decides. Files whose names the old model uses too wait until then."""
+    for file in staging.iterdir():
+        if not _BY_CONTENT.fullmatch(file.name):  # such a name stands for the same bytes
+            refuse_overwriting(output.with_name(file.name))
     _finish_an_earlier_one(output)
     main, waiting = staging / output.name, list[Path]()
     try:
@@ -103,9 +109,9 @@ def _remove_unused(stale: set[str], folder: Path) -> None:
     for sibling in folder.iterdir() if stale else ():
         if ".onnx" in sibling.name.lower() and sibling.name not in stale:
             stale -= _own_side_files(sibling)
-    for name in stale:
+    for file in (folder / name for name in stale if not is_input(folder / name)):
         with contextlib.suppress(OSError):  # Windows keeps a file that a session has open
-            (folder / name).unlink()
+            file.unlink()
 
 
 def files_of(source: Source) -> list[Path]:
@@ -114,11 +120,6 @@ def files_of(source: Source) -> list[Path]:
     model = Path(source.given)
     files = (model.parent / name for name in names | _own_side_files(model))
     return [model, *filter(os.path.isfile, files)]
-
-
-def refuse_overwriting(output: Path, inputs: list[Path]) -> None:
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise OutputError(f"{output} is also an input. Choose another output path.")
 
 
 def _own_side_files(model: Path, of: Manifest | None = None) -> set[str]:

@@ -13,8 +13,13 @@ from onnx_inlay.isolation import start_ahead
 
 @click.command(cls=GroupedHelp)
 @options.model
-@options.output(
-    "OUT.onnx", "The artifact, with side files beside it. For a genai folder, a folder."
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(readable=False),  # as text, which keeps the slash of "out/"
+    metavar="OUT.onnx",
+    required=True,
+    help="The artifact, with side files beside it. For a genai folder, a folder.",
 )
 @options.soc
 @options.planning
@@ -37,14 +42,14 @@ from onnx_inlay.isolation import start_ahead
 @click.option("--embed", is_flag=True, help="Write one file, with no side files.")
 @click.option(
     "--save-graph",
-    type=options.PATH,
+    type=options.OUTPUT_FILE,
     metavar="FILE.onnx",
     help="Write the model as built, for the CPU.",
 )
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Build N pieces at once.")
 @options.as_json
 @options.verbose
-def compile(model: Path, output: Path, soc: str | None, as_json: bool, **keywords: Any) -> None:
+def compile(model: Path, output: str, soc: str | None, as_json: bool, **keywords: Any) -> None:
     """Divide a model between the NPU and the CPU, and verify it.
 
     Example: inlay compile model.onnx -o out/model.onnx --soc SM8750 --inputs sample.npz
@@ -52,12 +57,10 @@ def compile(model: Path, output: Path, soc: str | None, as_json: bool, **keyword
     start_ahead("onnx_inlay.targets.qnn")
     start_ahead("onnx_inlay.compiler.prepare.passes")
     start_ahead("onnx_inlay.targets.qnn")
-    from onnx_inlay.artifact.publishing import refuse_overwriting
+    from onnx_inlay.artifact.overwriting import protecting
     from onnx_inlay.report.text import overview
 
-    for path in filter(None, [output, keywords["save_graph"]]):
-        refuse_overwriting(path, config_files())
-    with progress() as report:
+    with protecting(config_files()), progress() as report:
         target = inlay.Qnn(options.chip_or_own(soc), keywords.pop("options"))
         plan = inlay.compile(model, output, target, progress=report, **keywords)
     if as_json:

@@ -80,5 +80,11 @@ def _default(flag: click.Option, value: Any, config: Path) -> Any:
         return [f"{name}={form(item)}" for name, item in value.items()]
     texts = [str(item) for item in (value if isinstance(value, list) else [value])]
     if isinstance(flag.type, click.Path) or flag.name == "metric":
-        texts = [str(config.parent / Path(text.replace("\\", "/")).expanduser()) for text in texts]
+        texts = [_beside(config, text.replace("\\", "/")) for text in texts]
     return texts if flag.multiple else texts[0]
+
+
+def _beside(config: Path, text: str) -> str:
+    """Make a path relative to the file. A final slash stays, since it says "a folder"."""
+    path = str(config.parent / Path(text).expanduser())
+    return f"{path}/" if text.endswith("/") else path

@@ -20,8 +20,12 @@ from onnx_inlay.cli.output import progress, say, show_json
 @click.option("--node", multiple=True, metavar="GLOB", help="Tell all about these nodes.")
 @click.option("--all", "whole", is_flag=True, help="Cut nothing short.")
 @click.option("--profile", type=options.PATH, metavar="FILE.csv", help="Show a run's time by node.")
-@click.option("--html", type=options.PATH, metavar="FILE", help="Write a self-contained page.")
-@click.option("--annotate", type=options.PATH, metavar="OUT.onnx", help="Write notes for Netron.")
+@click.option(
+    "--html", type=options.OUTPUT_FILE, metavar="FILE", help="Write a self-contained page."
+)
+@click.option(
+    "--annotate", type=options.OUTPUT_FILE, metavar="OUT.onnx", help="Write notes for Netron."
+)
 @options.as_json
 @options.verbose
 def explain(
@@ -42,7 +46,9 @@ def explain(
     Example: inlay explain model.onnx --soc SM8750 --html report.html
     """
     from onnx_inlay.artifact.manifest import stored_plan
-    from onnx_inlay.artifact.publishing import files_of, refuse_overwriting, staged
+    from onnx_inlay.artifact.overwriting import check_outputs, protecting
+    from onnx_inlay.artifact.publishing import files_of, staged
+    from onnx_inlay.compiler.user_metric import metric_files
     from onnx_inlay.feeds.given import paths_in
     from onnx_inlay.formats.source import Source
     from onnx_inlay.report import text
@@ -53,9 +59,11 @@ def explain(
     )
     stored = stored_plan(source)
     read = [*files_of(source), *paths_in(planning["inputs"]), *config_files()]
+    read += metric_files(planning["metric"])
     read += [profile] if profile else []
-    for output in filter(None, [html, annotate]):
-        refuse_overwriting(output, read)
+    read += model.iterdir() if model.is_dir() else []
+    click.get_current_context().with_resource(protecting(read))
+    check_outputs(html, annotate)
     if stored:
         source_of = click.get_current_context().get_parameter_source
         if any(source_of(flag) is ParameterSource.COMMANDLINE for flag in ("soc", *planning)):

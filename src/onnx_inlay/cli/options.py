@@ -1,6 +1,7 @@
 """Arguments and flags that several commands share."""
 
 import contextlib
+import re
 from ast import literal_eval
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,6 +14,18 @@ from onnx_inlay.cli.output import say, show_log
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
+_MOST_DIGITS = 30
+"""Far past every limit. Python will not even read a few thousand."""
+
+
+class _OutputFile(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        from onnx_inlay.artifact.overwriting import output_file
+
+        return output_file(value)
+
+
+OUTPUT_FILE = _OutputFile()
 
 model = click.argument("model", type=PATH)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document only.")
@@ -45,7 +58,7 @@ timeout = click.option(
     type=click.FloatRange(min=0, min_open=True),
     default=600,
     metavar="SECONDS",
-    help="The longest that the plugin may take over one step. Default: 600.",
+    help="The longest that one step may take, on the NPU or the CPU. Default: 600.",
 )
 one_feed = click.option(
     "--inputs", type=PATH, metavar="FEED", help="An .npz, .npy or folder. Default: seeded."
@@ -76,7 +89,9 @@ def chip_or_own(soc: str | None, otherwise: str | None = None) -> str:
 
 
 def output(metavar: str, text: str, *, required: bool = True) -> Callable[[_Command], _Command]:
-    return click.option("-o", "--output", type=PATH, metavar=metavar, help=text, required=required)
+    return click.option(
+        "-o", "--output", type=OUTPUT_FILE, metavar=metavar, help=text, required=required
+    )
 
 
 def speed(default: str) -> Callable[[_Command], _Command]:
@@ -189,6 +204,12 @@ def planning(command: _Command) -> _Command:
 
 def _dims(context: click.Context, flag: click.Option, texts: Sequence[str]) -> dict[str, Any]:
     given = _pairs(context, flag, texts, "batch_size=1")
+    for name, sizes in given.items():
+        if re.search(r",0\d", sizes):
+            raise click.BadParameter(
+                f"{name}={sizes} has a thousands separator, and a comma starts another variant. "
+                f"Write {name}={sizes.replace(',', '')}, or the sizes without leading zeros"
+            )
     lists = {name: [*map(_size, sizes.split(","))] for name, sizes in given.items()}
     return {name: sizes if sizes[1:] else sizes[0] for name, sizes in lists.items()}
 
@@ -243,4 +264,6 @@ def _last(flag: str, given: Sequence[str]) -> str | None:
 def _size(text: str) -> int | str:
     if text != "dynamic" and not text.isdecimal():
         raise click.BadParameter(f"{text!r} is not a whole number or `dynamic`")
+    if len(text) > _MOST_DIGITS:
+        raise click.BadParameter(f"a number of {len(text):,} digits is past every limit")
     return int(text) if text.isdecimal() else text

@@ -15,7 +15,8 @@ def run(model: Path, inputs: Path | None, output: Path | None) -> None:
 
     Example: inlay run out/model.onnx --inputs sample.npz -o result.npz
     """
-    from onnx_inlay.artifact.publishing import files_of, refuse_overwriting, staged
+    from onnx_inlay.artifact.overwriting import refuse_overwriting
+    from onnx_inlay.artifact.publishing import files_of, staged
     from onnx_inlay.feeds.files import write_feed
     from onnx_inlay.feeds.given import paths_in
     from onnx_inlay.formats.source import Source

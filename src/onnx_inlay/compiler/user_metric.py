@@ -1,5 +1,6 @@
 """The caller's own measure of an artifact's outputs."""
 
+import inspect
 import math
 import runpy
 from collections.abc import Callable, Sequence
@@ -29,6 +30,13 @@ def read_metric(given: Metric | str | None) -> Metric | None:
     if not callable(found):
         raise InputError(f"{file} has no function {name}. Define {name}(feed, expected, actual).")
     return found
+
+
+def metric_files(given: Metric | str | None) -> list[Path]:
+    """List the file that holds the metric, if it has one."""
+    if callable(given):
+        return [Path(given.__code__.co_filename)] if inspect.isfunction(given) else []
+    return [] if given is None else [Path(str(given).rpartition(":")[0])]
 
 
 def worst_feed(

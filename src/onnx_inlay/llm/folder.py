@@ -1,22 +1,20 @@
 """Compile a genai folder: one variant for a chunk of the prompt, and one for a step."""
 
 import json
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from onnx_inlay.artifact.overwriting import check_variants
 from onnx_inlay.artifact.plan import Decoding, Plan
-from onnx_inlay.artifact.publishing import files_of
 from onnx_inlay.compiler import compilation
 from onnx_inlay.compiler.check import metrics
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.jobs import read_jobs
 from onnx_inlay.compiler.request import Checks, Job, Packaging, Policy
 from onnx_inlay.errors import ModelError, TargetError, VerificationError
-from onnx_inlay.formats.source import Source
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.llm import config, decoding, tokens
 from onnx_inlay.llm.config import Decoder
@@ -49,12 +47,13 @@ def static_jobs(decoder: Decoder, scratch: Path, devices: Devices, progress: Pro
 def compile_folder(
     decoder: Decoder,
     path: Path,
+    output: Path,
     graph: Path | None,
     choices: tuple[Policy, Checks, Packaging],
     devices: Devices,
     progress: Progress,
 ) -> Plan:
-    """`path` is the prompt's model, in the staging folder."""
+    """Write both models and the config. `path` stands in for `output`, the prompt's model."""
     policy, checks, packaging = choices
     if not isinstance(target := devices.npu.target, ServesChat):
         raise TargetError(f"the {target.name} target takes no genai folder. Give its model.")
@@ -62,6 +61,8 @@ def compile_folder(
     with devices.store.scratch() as scratch:
         jobs = static_jobs(decoder, scratch, devices, progress)
         done = compilation.settle(jobs, policy, checks, devices, progress)
+        graphs = compilation.variant_paths(done, graph) if graph else []
+        check_variants(compilation.variant_paths(done, output), graphs)
         compilation.save_graphs(done, graph)
         # Shared weights do not load on an emulator, so decoding is checked without them.
         plans = compilation.package(
@@ -82,10 +83,6 @@ def compile_folder(
         count_tokens(decoder, path.with_name(name), length, padding)
     written = config.compiled_config(decoder, files, provider, padding)
     path.with_name(config.FILE).write_text(json.dumps(written, indent=4) + "\n", encoding="utf-8")
-    weights = {file.name for file in files_of(Source.from_file(decoder.model))}
-    for file in decoder.folder.iterdir():
-        if file.is_file() and file.name not in {*weights, config.FILE} and ".onnx" not in file.name:
-            shutil.copyfile(file, path.with_name(file.name))
     return plans[0]
 
 
