@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnx_inlay.errors import ModelError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.source import Source
 from onnx_inlay.llm.config import CONTEXT, LAST_POSITION, Decoder
@@ -42,6 +43,7 @@ def stretches(decoder: Decoder) -> list[list[range]]:
 def sample_feeds(decoder: Decoder, model: Path, ids: Sequence[int]) -> list[Feed]:
     """For the static model: a chunk and a step from each stretch, with the CPU's own caches."""
     session, feeds = _on_cpu(model), []
+    _require_every_score(decoder, session, ids)
     for passes in stretches(decoder):
         for places in (passes[0], range(passes[-1][-1], passes[-1][-1] + 1)):
             cache = _cache_before(decoder, session, ids, places[0])
@@ -77,6 +79,17 @@ def compiled_logits(
             cache = {past: outputs[present] for past, present in decoder.caches.items()}
             found.append(outputs[decoder.outputs["logits"]][0])
     return found
+
+
+def _require_every_score(decoder: Decoder, session: Any, ids: Sequence[int]) -> None:
+    feed = _feed(decoder, session, ids, range(decoder.chunk), _zeros(decoder, decoder.context))
+    (logits,) = session.run([decoder.outputs["logits"]], feed)
+    if logits.shape[:2] != (1, decoder.chunk):
+        raise ModelError(
+            f"{decoder.model} gives logits of the shape {list(logits.shape)} for {decoder.chunk} "
+            "tokens. genai pads a prompt, so each token needs its own. Build the folder again "
+            "without prune_lm_head."
+        )
 
 
 def _cache_before(decoder: Decoder, session: Any, ids: Sequence[int], position: int) -> Feed:

@@ -11,6 +11,7 @@ from onnx_inlay.formats.schema import GraphProto, make_node, make_tensor, tensor
 from onnx_inlay.formats.source import Source
 from onnx_inlay.formats.writer import write_weights
 from onnx_inlay.llm.config import CONTEXT, LAST_POSITION, Decoder
+from onnx_inlay.llm.pruned_head import score_every_token
 
 TOKENS = "tokens"
 """The one free dimension that is left."""
@@ -39,6 +40,7 @@ def write_static(decoder: Decoder, path: Path) -> None:
     for node in attentions:
         node.input[_LAST_INPUT], node.input[_CONTEXT_INPUT] = "inlay/last", "inlay/context"
     keep_every_position(graph)
+    score_every_token(graph, attentions)
     _derive(
         graph,
         decoder,
