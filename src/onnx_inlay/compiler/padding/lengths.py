@@ -1,6 +1,7 @@
 """Feeds of the lengths at which a padded model is studied and verified."""
 
 import contextlib
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
@@ -31,10 +32,10 @@ def at_several_lengths(job: Job, cpu: Cpu) -> Job:
     try:
         cpu.run(job.skeleton, [longest])
     except ChildError as error:
-        others = "".join(f" --up-to {name}=N" for name in job.sizes.named if job.feeds)
-        hint = f" If another dimension grows with it, bound that too, among:{others}." * bool(
-            others
-        )
+        hint = ""
+        if job.feeds and job.sizes.named:
+            flags = " ".join(f"--up-to {shlex.quote(f'{name}=N')}" for name in job.sizes.named)
+            hint = f" If another dimension grows with it, bound that too, among: {flags}."
         raise InputError(
             f"{job.source.name} fails on the CPU at {_shown(bounds)}: {plain_message(error)}. "
             f"Give a bound that it accepts.{hint}"

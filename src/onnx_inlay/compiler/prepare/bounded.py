@@ -68,7 +68,7 @@ def _padded(
 def _result_of(name: str, graph: Graph, owners: Sequence[Sequence[str]]) -> str:
     results = (v for n, names in enumerate(owners) if name in names for v in graph.writes[n])
     if not (free := [value for value in results if not graph.values[value].fixed]):
-        raise InputError(f"the result of {name!r} has a fixed size. Drop --up-to {name}.")
+        raise InputError(f"the result of {name!r} has a fixed size. Drop its --up-to.")
     return free[-1]
 
 
