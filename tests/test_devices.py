@@ -50,14 +50,6 @@ def test_the_option_flag_overrides_a_default(tmp_path):
     assert (target["soc"], target["options"][MODE]) == ("SM8650", "1")
 
 
-@needs_plugin
-def test_only_a_mistyped_option_gets_a_warning(tmp_path):
-    options = {"vtcm": 2, "htp_perfomance_mode": "burst", "vtcm_mb": 2, "device_id": 0}
-    plan = inlay.plan(dense_model(tmp_path)[0], inlay.Qnn("SM8750", options))
-    named = re.findall(r"know the option '(\w+)'", " ".join(plan.notes))
-    assert named == ["htp_perfomance_mode", "vtcm"]
-
-
 @pytest.mark.parametrize("name", ["soc_model", "backend_path", "offload_graph_io_quantization"])
 def test_an_option_that_the_compiler_controls_is_refused(name):
     with pytest.raises(inlay.InputError, match=f"{name} is the compiler's to set"):

@@ -143,7 +143,7 @@ def test_sharing_weights_keeps_each_binary_within_the_limit(tmp_path):
     class Small(CpuTarget):
         largest_context = 20_000
 
-        def build_together(self, pieces, outputs, _feeds):
+        def build_together(self, pieces, outputs, _feeds, _content):
             together.append(len(pieces))
             return [self.build(*pair) for pair in zip(pieces, outputs, strict=True)]
 

@@ -37,9 +37,6 @@ class CpuTarget:
     def objection(self, refusal):
         return "op"
 
-    def unknown_options(self):
-        return []
-
     def computes_floats(self):
         return True
 

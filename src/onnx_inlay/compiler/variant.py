@@ -26,7 +26,7 @@ from onnx_inlay.errors import CompileError
 from onnx_inlay.feeds.interface import inputs_of
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
-from onnx_inlay.targets.abilities import Advises, Estimates
+from onnx_inlay.targets.abilities import Estimates
 
 
 class Variant(NamedTuple):
@@ -121,10 +121,7 @@ def _warnings(best: Evaluation, left: list[Issue]) -> list[str]:
     cure = "pin them with --cpu" if evaluator.policy.rewrite else "drop --no-rewrite"
     warnings += ranges.warnings(cut, evaluator.baseline.known_ranges, best.target.arithmetic, cure)
     warnings += reasons.frozen_caches(graph, inputs_of(evaluator.job.model.graph))
-    return warnings + [
-        f"the plugin does not seem to know the option {name!r}. Check its spelling."
-        for name in (best.target.unknown_options() if isinstance(best.target, Advises) else ())
-    ]
+    return warnings
 
 
 def _of_scales(best: Evaluation) -> list[str]:

@@ -11,7 +11,7 @@ def target_named(name: str, soc: str, options: Mapping[str, str] | None = None) 
     if name == "qnn":
         from onnx_inlay.targets.qnn import Qnn
 
-        return Qnn(soc, options=options)
+        return Qnn.recorded(soc, options or {})
     raise TargetError(
         f"this release has no target named {name!r}. Upgrade onnx-inlay, or add the target's "
         "provider to the SessionOptions yourself."

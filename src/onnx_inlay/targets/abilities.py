@@ -104,9 +104,6 @@ class Advises(Protocol):
     def computes_floats(self) -> bool:
         """Or only quantised ops?"""
 
-    def unknown_options(self) -> list[str]:
-        """Those of its options that the software would pass over in silence."""
-
 
 @runtime_checkable
 class Estimates(Protocol):
@@ -134,9 +131,16 @@ class AdjustsArtifacts(Protocol):
 @runtime_checkable
 class SharesWeights(Protocol):
     def build_together(
-        self, pieces: Sequence[Skeleton], outputs: Sequence[Path], feeds: Sequence[Sequence[Feed]]
+        self,
+        pieces: Sequence[Skeleton],
+        outputs: Sequence[Path],
+        feeds: Sequence[Sequence[Feed]],
+        content: str,
     ) -> list[list[Feed]]:
-        """Build the pieces over one set of weights, and run each on its feeds at once."""
+        """Build the pieces over one set of weights, and run each on its feeds at once.
+
+        `content` is a digest of all that goes into the result, to keep its names apart from others.
+        """
 
 
 @runtime_checkable

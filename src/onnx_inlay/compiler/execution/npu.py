@@ -138,8 +138,9 @@ class Npu:
         if not isinstance(self.target, SharesWeights):
             raise ChildError("error", f"the {self.target.name} target has no way to")
         skeletons = [piece.skeleton for piece in pieces]
+        content = self.key("shared", [(piece.digest, piece.labels) for piece in pieces])
         try:
-            return self.call_afresh(self.target.build_together, skeletons, outputs, feeds)
+            return self.call_afresh(self.target.build_together, skeletons, outputs, feeds, content)
         finally:  # the child holds the shared context
             self._workers.end_idle()
 

@@ -11,6 +11,7 @@ import onnxruntime as ort
 from onnx_inlay.errors import TargetError
 from onnx_inlay.forking import ForkSafeLock
 from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.versions import is_newer
 from onnx_inlay.targets.qnn.chips import Chip, described_chip
 from onnx_inlay.targets.qnn.paths import plain_path
 
@@ -75,9 +76,17 @@ def device_names() -> list[str]:
     ]
 
 
+def is_newer_than_tested() -> bool:
+    """Say whether a plugin is installed that may have options which this release does not know."""
+    try:
+        return is_newer(package().__version__, NEWEST_TESTED)
+    except TargetError:
+        return False
+
+
 def may_read(option: str) -> bool:
     """The plugin cannot list its options, but its library holds each key as a C string."""
-    return os.fsencode(option) + b"\0" in Path(package().get_library_path()).read_bytes()
+    return b"\0%b\0" % os.fsencode(option) in Path(package().get_library_path()).read_bytes()
 
 
 def add_provider(options: Any, settings: Mapping[str, str]) -> None:

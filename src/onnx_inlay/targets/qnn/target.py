@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -37,7 +38,7 @@ from onnx_inlay.targets.qnn import log_parser, plugin, provider_options
 from onnx_inlay.targets.qnn.bad_regions import BAD_REGIONS
 from onnx_inlay.targets.qnn.chips import KNOWN_CHIPS, find_chip, misfit
 from onnx_inlay.targets.qnn.kernel_errors import KERNEL_ERRORS
-from onnx_inlay.targets.qnn.paths import plain_path, readable
+from onnx_inlay.targets.qnn.paths import here_spelt_for, plain_path, readable
 
 if TYPE_CHECKING:
     from onnx_inlay.formats.schema import ModelProto
@@ -74,6 +75,13 @@ class Qnn:
         self.soc = self._chip.name
         self.options = provider_options.checked(options or {})
 
+    @classmethod
+    def recorded(cls, soc: str, options: Mapping[str, str]) -> Self:
+        """Make the target that an artifact records. Its options were checked when it was built."""
+        target = cls(soc)
+        target.options = provider_options.with_defaults(options)
+        return target
+
     def __repr__(self) -> str:
         given = dict(sorted(self.options.items() - provider_options.DEFAULTS.items()))
         return f"Qnn(soc={self.soc!r}" + (f", options={given})" if given else ")")
@@ -85,10 +93,6 @@ class Qnn:
     @property
     def cache_key(self) -> str:
         return json.dumps([plugin.package().__version__, self.options, self.takes_attention])
-
-    def unknown_options(self) -> list[str]:
-        given = (name for name in self.options if name not in provider_options.DEFAULTS)
-        return [name for name in given if not plugin.may_read(name)]
 
     def with_attention(self) -> Self:
         other = copy.copy(self)
@@ -163,7 +167,7 @@ class Qnn:
             "enable_framework_op_trace": "1",
             "framework_op_trace_dir": _writable(trace.parent),
         }
-        with self._saving(piece, output, 0, **tracing) as options:
+        with self._saving(piece, output, os.curdir, **tracing) as options:
             open_stock(piece.model, options)
         if not trace.exists():  # the plugin took nothing
             return []
@@ -172,11 +176,16 @@ class Qnn:
         return fusions
 
     def build_together(
-        self, pieces: Sequence[Skeleton], outputs: Sequence[Path], feeds: Sequence[Sequence[Feed]]
+        self,
+        pieces: Sequence[Skeleton],
+        outputs: Sequence[Path],
+        feeds: Sequence[Sequence[Feed]],
+        content: str,
     ) -> list[list[Feed]]:
         sessions = []
         for index, (piece, output) in enumerate(zip(pieces, outputs, strict=True)):
-            with self._saving(piece, output, index) as options:
+            # The plugin finds a shared graph by name, among all that the process has loaded.
+            with self._saving(piece, output, here_spelt_for(f"{content} {index}")) as options:
                 options.add_session_config_entry("ep.share_ep_contexts", "1")
                 if index == len(pieces) - 1:
                     options.add_session_config_entry("ep.stop_share_ep_contexts", "1")
@@ -193,7 +202,7 @@ class Qnn:
                 "profiling_file_path": _writable(profile := Path(folder, "profile.csv")),
                 "enable_htp_prepare_only": "1",
             }
-            with self._saving(piece, Path(folder, "piece.onnx"), 0, **settings) as options:
+            with self._saving(piece, Path(folder, "piece.onnx"), os.curdir, **settings) as options:
                 options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
                 open_stock(piece.model, options)
             return read_estimate(profile)
@@ -254,12 +263,11 @@ class Qnn:
 
     @contextlib.contextmanager
     def _saving(
-        self, piece: Skeleton, output: Path, number: int, /, **settings: str
+        self, piece: Skeleton, output: Path, spelling: str, /, **settings: str
     ) -> Iterator[Any]:
-        """Options that save a context. Pieces of different numbers can share one."""
-        # A graph's name is a hash of how its weights' folder is spelt. That must not be where
-        # the cache happens to lie, and must differ among the graphs of one context.
-        spelling = "/".join("." * (number + 1))
+        """Yield options that save a context. `spelling` is a path to the current folder."""
+        # A graph's name is a hash of how its weights' folder is spelt, and the plugin ignores
+        # `ep.context_node_name_prefix`. The name must not depend on where the cache lies.
         options = self._building(spelling, **settings)
         options.add_session_config_entry("ep.context_enable", "1")
         options.add_session_config_entry(CONTEXT_PATH, _writable(output))
