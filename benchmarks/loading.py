@@ -108,7 +108,8 @@ def as_ort(folder):
 def buffers(folder):
     ways = {
         "stock": Loading(as_buffer=True),
-        "cached": Loading({}, as_buffer=True),
+        "default": Loading({}, as_buffer=True),
+        "cached": Loading({"cache": True}, as_buffer=True),
         "borrowed": Loading({"cache": False, "prepack": False}, as_buffer=True),
     }
     results = measure(as_ort(folder), models.minilm_feed(), ways, turns=0)
@@ -117,7 +118,7 @@ def buffers(folder):
         baseline, read, _, ran = result.stages.values()
         growth = (ran["private_bytes"] - read["private_bytes"]) / MIB
         label = f"MiniLM as a .ort buffer, {name}: MiB of growth"
-        show(label, growth) if name == "stock" else at_most(label, growth, 15)
+        show(label, growth) if name in ("stock", "default") else at_most(label, growth, 15)
         peaks[name] = ran["peak_bytes"] - baseline["peak_bytes"]
     at_most("MiniLM as a .ort buffer, borrowed: peak", peaks["borrowed"] / peaks["stock"], 0.45)
 

@@ -46,7 +46,7 @@ def test_read_only_buffers_are_borrowed_and_may_be_dropped(case):
         assert_right(session, feed, expected)
 
 
-@pytest.mark.parametrize("options", [{}, UNPACKED])
+@pytest.mark.parametrize("options", [{}, {"cache": True}, UNPACKED])
 @pytest.mark.parametrize("entries", [(), (DIRECTLY,)])
 def test_a_writable_buffer_is_free_again_after_loading(case, entries, options):
     path, feed, expected = case

@@ -23,9 +23,9 @@ PREPARING = "quantize=None, up_to=None, keep_output=()"
 METRIC = "metric=None, min_metric=None"
 SIGNATURES = {
     "InferenceSession": "(path_or_bytes, sess_options=None, providers=None, provider_options=None, "
-    "*, cache=True, prepack=True, exact=True, base_dir=None, **kwargs)",
+    "*, cache=None, prepack=True, exact=True, base_dir=None, **kwargs)",
     "Qnn": "(soc, options=None)",
-    "install": "(*, cache=True, prepack=True, exact=True)",
+    "install": "(*, cache=None, prepack=True, exact=True)",
     "uninstall": "()",
     "partition": "(supported, tensors, groups=())",
     "plan": f"(model, target, *, {PLANNING}, speed='off', {PREPARING}, "

@@ -64,8 +64,10 @@ def test_an_inexact_entry_has_nothing_to_pack_and_agrees_with_stock(tmp_path, ca
 def test_an_inexact_session_takes_an_empty_batch(tmp_path, read):
     net, empty = Net(), {"x": np.zeros((0, 5, 256), "f")}
     model = net.save(tmp_path, net.dense(net.input((2, 5, 256), declared=("batch", 5, 256)), 256))
-    session = inlay.InferenceSession(read(model), exact=False)
-    assert_equal(session.run(None, empty), stock.on_cpu(model, empty))
+    session = inlay.InferenceSession(read(model), cache=True, exact=False)
+    expected = stock.on_cpu(model, empty)
+    assert_equal(session.run(None, empty), expected)
+    assert session._as_written.memory_report().cache == "built"  # so the file is not mapped
 
 
 @pytest.mark.usefixtures("pointwise")

@@ -150,7 +150,7 @@ def test_losing_the_cache_warns_once_with_the_reason(model, monkeypatch):
         assert {cache_use(model, cache=cache) for cache in (False, True, True)} == {"unused"}
     (warning,) = caught
     assert "INLAY_CACHE_LIMIT is 'plenty'" in str(warning.message)
-    assert "do not overwrite" in str(warning.message)
+    assert "a copy of its weights" in str(warning.message)
 
 
 @root
@@ -162,6 +162,8 @@ hashed, digest = [], store.file_digest
 store.file_digest = lambda path: hashed.append(path.stat().st_size) or digest(path)
 onnx_inlay.InferenceSession(model, cache=False).memory_report()  # imports, while it is root
 os.seteuid({NOBODY})
+check(onnx_inlay.InferenceSession(model))
+hashed.clear()
 print(check(onnx_inlay.InferenceSession(model)), sum(hashed) < 10_000)
 """
     with tempfile.TemporaryDirectory() as name:
@@ -177,7 +179,9 @@ print(check(onnx_inlay.InferenceSession(model)), sum(hashed) < 10_000)
         shutil.copytree(built, image, ignore=shutil.ignore_patterns("cache"))
         shutil.copytree(built / "cache", image / "cache", ignore=shutil.ignore_patterns("scratch"))
         time.sleep(0.05)
-        assert run(script, model, **settings) == "hit True"
+        (temporary := Path(name, "tmp")).mkdir()
+        temporary.chmod(0o1777)
+        assert run(script, model, TMPDIR=str(temporary), **settings) == "hit True"
 
 
 @root

@@ -33,7 +33,7 @@ def warm(models: tuple[Path, ...], exact: bool) -> None:
 
 @cache.command("list")
 def list_entries() -> None:
-    """List the entries, least recently used first.
+    """List the entries and what each was built for, least recently used first.
 
     Example: inlay cache list
     """
@@ -45,6 +45,7 @@ def list_entries() -> None:
     for entry in entries:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
         show(f"{used}  {size(entry.size):>10}  {entry.kind:<9} {entry.label}")
+        show("    " + ", ".join([f"entry {entry.short_name}", *entry.traits]))
     show(f"{size(sum(entry.size for entry in entries))} of {size(store.limit)} in {store.root}")
 
 

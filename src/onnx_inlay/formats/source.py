@@ -109,15 +109,19 @@ class Source:
         whole = self.data if file is None else self._mapping(file)
         return whole[weight.offset : weight.offset + weight.size]
 
-    def skeleton(self) -> Skeleton:
-        """Point at every weight that is in a file. The others become part of the graph."""
+    def skeleton(self, *, copy_own: bool = False) -> Skeleton:
+        """Point at every weight that is in a file. The others become part of the graph.
+
+        With `copy_own`, so do those in the model's own file, and only external data is pointed at.
+        """
         files = {*self.external_files.values(), *filter(None, [self.path])}
         # ONNX Runtime refuses absolute locations, and links that leave the folder.
         folder = Path(os.path.commonpath([file.parent for file in files] or [Path.cwd()]))
         locations = {file: file.relative_to(folder).as_posix() for file in files}
 
         def place(weight: "Weight") -> bytes:
-            if weight.depth is None or (file := self.file_of(weight)) is None:
+            file = self.file_of(weight)
+            if file is None or weight.depth is None or (copy_own and weight.location is None):
                 return weight.holding(self.view(weight))
             return weight.at(locations[file], weight.offset)
 

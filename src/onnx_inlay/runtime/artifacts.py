@@ -31,10 +31,10 @@ class Artifact:
         if manifest.contexts and not caller.has_providers:
             self._target = target_named(manifest.target, manifest.soc, manifest.options)
 
-    def route(self, fingerprint: Callable[[Path], str]) -> Route:
+    def route(self, fingerprint: Callable[[Path], str], *, copy_own: bool) -> Route:
         source, manifest = self._source, self._manifest
         manifest.check_side_files(source, fingerprint)
-        route = routes.from_files(source)
+        route = routes.from_files(source, copy_own=copy_own)
         entries, model = dict(route.entries), route.model
         if source.folder and any(name.endswith(".bin") for name in manifest.files):
             entries[CONTEXT_PATH] = target_named(manifest.target, manifest.soc).context_path(

@@ -9,9 +9,11 @@ import onnxruntime as ort
 from onnx_inlay.errors import ArtifactError, ModelError
 from onnx_inlay.formats.source import StrPath
 from onnx_inlay.ort.sessions import StockSession
-from onnx_inlay.runtime.session import InferenceSession
+from onnx_inlay.runtime.session import InferenceSession, anchored
 
 _NAME = "InferenceSession"
+_MODULE_NAMESPACE = vars(ModuleType)["__dict__"]
+"""Reads a module's names without running any code of its own, which would load a lazy one."""
 _replaced: list[Any] = []
 """What `onnxruntime.InferenceSession` was, while we stand in for it."""
 
@@ -43,34 +45,45 @@ class InstalledSession(InferenceSession, metaclass=_StandsForStock):
             raise
 
 
-def install(*, cache: bool | StrPath = True, prepack: bool = True, exact: bool = True) -> None:
+def install(
+    *, cache: bool | StrPath | None = None, prepack: bool = True, exact: bool = True
+) -> None:
     """Make `onnxruntime.InferenceSession` ours, also in modules that have imported it already.
 
     The keywords are `InferenceSession`'s, and become its defaults. Another call replaces them.
     """
-    InstalledSession.defaults = {"cache": cache, "prepack": prepack, "exact": exact}
+    # All that can fail comes before the first change.
+    defaults = {"cache": anchored(cache), "prepack": prepack, "exact": exact}
+    bindings = _bindings_of(StockSession)
+    InstalledSession.defaults = defaults
     if not _replaced:
         _replaced.append(ort.InferenceSession)
     ort.InferenceSession = InstalledSession
-    _rebind(StockSession, InstalledSession)
+    for namespace, name in bindings:
+        namespace[name] = InstalledSession
 
 
 def uninstall() -> None:
     """Undo `install`. Sessions that were made meanwhile keep working."""
-    if _replaced:
-        ort.InferenceSession = _replaced.pop()
-        _rebind(InstalledSession, StockSession)
+    if not _replaced:
+        return
+    for namespace, name in _bindings_of(InstalledSession):
+        namespace[name] = StockSession
+    ort.InferenceSession = _replaced.pop()
 
 
-def _rebind(old: type, new: type) -> None:
-    """In a script, another name for the class is a copy kept on purpose."""
+def _bindings_of(session_class: type) -> list[tuple[dict[str, Any], str]]:
+    """Each module's namespace that holds the class, and the name that it has there."""
+    bindings = []
     for module_name, module in sys.modules.copy().items():
-        if module_name.startswith(("onnx_inlay.", "onnxruntime.capi.")):
+        # `isinstance` would believe an object that only poses as a module, as cffi's do.
+        if not issubclass(type(module), ModuleType):
             continue
-        # Reading `__dict__` in the usual way would load a lazy module.
-        names = (
-            object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
-        )
-        for name, value in names.copy().items():
-            if value is old and (name == _NAME or module_name != "__main__"):
-                names[name] = new
+        if str(module_name).startswith(("onnx_inlay.", "onnxruntime.capi.")):
+            continue
+        namespace = _MODULE_NAMESPACE.__get__(module) or {}
+        for name, value in namespace.copy().items():
+            is_copy_kept_on_purpose = module_name == "__main__" and name != _NAME
+            if value is session_class and not is_copy_kept_on_purpose:
+                bindings.append((namespace, name))
+    return bindings

@@ -1,4 +1,8 @@
-"""Choose a route for a model: the packed cache, else in place, else as stock would load it."""
+"""Choose a route for a model: the packed cache, in place, or as stock would load it.
+
+Two things happen only if the caller asks: a model that is off the disk or temporary is written to
+a cache that outlasts it, and a model's own file is mapped.
+"""
 
 import contextlib
 import warnings
@@ -19,6 +23,7 @@ from onnx_inlay.runtime.packed_cache import NotCachedError, PackedCache
 from onnx_inlay.runtime.routes import Layout, Observation, Route
 from onnx_inlay.runtime.settings import Packing
 from onnx_inlay.runtime.summary import Summary, summarise
+from onnx_inlay.storage.media import is_in_memory, is_private_temporary, is_temporary
 from onnx_inlay.storage.stamps import Stamp, file_digest, stamp
 from onnx_inlay.storage.store import Store
 
@@ -33,10 +38,15 @@ class Request(NamedTuple):
     providers: Mapping[str, Mapping[str, str]]
     disabled_optimizers: Sequence[str]
     reads_model_options: bool
-    cache: bool | StrPath
+    cache: bool | StrPath | None
     prepack: bool
     exact: bool
     borrow: bool
+
+    @property
+    def maps_own_file(self) -> bool:
+        """Overwriting a mapped file changes the answers or kills the process, so it is opt-in."""
+        return self.cache is False
 
 
 class Loaded(NamedTuple):
@@ -49,6 +59,8 @@ class Loaded(NamedTuple):
     custom_ops: bool
     entry: str | None
     """The model in the packed cache, if that was loaded."""
+    entries_used: Sequence[Path]
+    """The folder of that model's entry, after that of any entry which leads to it."""
     stamps: Mapping[Path, Stamp]
     """Of the model's own files."""
 
@@ -66,13 +78,15 @@ class Loader:
     ) -> None:
         """`summary` is given for a buffer that was loaded before, and may be gone by now."""
         self._source, self._request, self._open_session = source, request, open_session
-        self._store, self._no_store = _open_store(request.cache)
+        self._store, self._no_store = _open_store(source, request.cache)
         self._private_before = memory.private_bytes()
         self._summary = summary or summarise(source, self._store)
+        self._stamps = _stamps(source, self._summary)
         self._caller = CallerOptions.read(request.options, self._summary)
         self._entries = {} if request.prepack else {DISABLE_PREPACKING: "1"}
         self._custom_ops = False
         self._entry: str | None = None
+        self._entries_used: list[Path] = []
         self._new_mappings: set[bytes] | None = None
 
     def load(self) -> Loaded:
@@ -86,20 +100,18 @@ class Loader:
             return self._loaded(*self._packed(), None)
         except NotCachedError as error:
             reason = str(error)
-        try:
-            layout = self._in_place()
-        except Exception as error:
-            if not is_ort_error(error):
-                raise
-            layout = self._as_stock(f"loading in place failed: {plain_message(error)}")
-        if self._request.cache:
+        if self._source.path and not self._request.maps_own_file:
+            layout = self._as_stock_or_copied(reason)
+        else:
+            layout = self._in_place_or_as_stock()
+        expects_cache = self._request.cache or (self._request.cache is None and self._source.path)
+        if expects_cache:
             _warn_once(self._source, reason)
         return self._loaded(layout, "unused", reason)
 
     def _loaded(self, layout: Layout, cache: str, reason: str | None) -> Loaded:
-        source = self._source
-        origin = self._entry, _stamps(source, self._summary)
-        source.forget()
+        origin = self._entry, self._entries_used, self._stamps
+        self._source.forget()
         seen = Observation(memory.private_bytes() - self._private_before, self._new_mappings)
         return Loaded(
             self._summary, self._caller, layout, seen, cache, reason, self._custom_ops, *origin
@@ -145,16 +157,37 @@ class Loader:
                     ) from None
             else:
                 break
-        self._entry = str(route.model)
+        self._entry, self._entries_used = str(route.model), cache.entries_used
         return layout, "built" if built else "hit"
 
+    def _as_stock_or_copied(self, reason: str) -> Layout:
+        self._source.find(self._summary.external)  # names every missing file, as stock does not
+        try:
+            return self._as_stock(reason)
+        except ModelError as error:
+            refusal = error
+        try:  # stock goes by a file's suffix, and follows fewer links than we do
+            return self._in_place()
+        except Exception as error:
+            if not is_ort_error(error):
+                raise
+        raise refusal
+
+    def _in_place_or_as_stock(self) -> Layout:
+        try:
+            return self._in_place()
+        except Exception as error:
+            if not is_ort_error(error):
+                raise
+            return self._as_stock(f"loading in place failed: {plain_message(error)}")
+
     def _in_place(self) -> Layout:
-        source = self._source
+        source, copy_own = self._source, not self._request.maps_own_file
         for _ in range(_ATTEMPTS):
             before = source.path and stamp(source.path)
             source.forget()
             if source.path or self._caller.has_providers:
-                route = routes.from_files(source)
+                route = routes.from_files(source, copy_own=copy_own)
             else:
                 route = routes.from_buffer(source, borrow=self._request.borrow)
             try:
@@ -163,7 +196,7 @@ class Loader:
                 if self._caller.original is None or not wants_custom_ops(error):
                     raise
                 self._custom_ops = True
-                layout = self._open(routes.from_files(source))
+                layout = self._open(routes.from_files(source, copy_own=copy_own))
             # ONNX Runtime opens the file again by name, and our offsets fit only the one we read.
             if before == (source.path and stamp(source.path)):
                 return layout
@@ -174,12 +207,10 @@ class Loader:
         # These two make stock Python segfault on bytes.
         unsafe = (config_entries.USE_BYTES_DIRECTLY, config_entries.USE_BYTES_FOR_INITIALIZERS)
         changes = {name: "0" for name in unsafe if name in asked}
-        if source.path:
-            model: str | bytes = source.given
-        else:
-            model = bytes(source.data)
-            if source.folder:
-                changes[WEIGHTS_FOLDER] = str(source.folder)
+        model = source.given if source.path else bytes(source.data)
+        usual_folder = source.path and Path(source.given).parent
+        if source.folder != usual_folder:
+            changes[WEIGHTS_FOLDER] = str(source.folder)
         layout = Layout({}, 0, {reason: self._summary.weight_bytes}, self._summary.nodes)
         try:
             return self._open(Route(model, changes, layout), original=True)
@@ -193,7 +224,8 @@ class Loader:
         from onnx_inlay.runtime.artifacts import Artifact
 
         artifact = Artifact(self._source, record, self._caller, self._request.providers)
-        route = artifact.route(self._store.fingerprint if self._store else file_digest)
+        fingerprint = self._store.fingerprint if self._store else file_digest
+        route = artifact.route(fingerprint, copy_own=not self._request.maps_own_file)
         try:
             return self._open(route, artifact.options())
         except Exception as error:
@@ -232,25 +264,38 @@ def _stamps(source: Source, summary: Summary) -> dict[Path, Stamp]:
     return {file: stamp(file) for file in files}
 
 
-def _open_store(cache: bool | StrPath) -> tuple[Store | None, str | None]:
-    if not cache:
+def _open_store(source: Source, cache: bool | StrPath | None) -> tuple[Store | None, str | None]:
+    """The store, or else why there is none. Even its notes tell of a model, so none is opened."""
+    if cache is False:
         return None, "cache=False"
+    if cache is None and source.path is None:
+        return None, "a buffer is written to disk only with cache=True"
     try:
         store = Store(None if cache is True else cache)
+        if cache is None and source.path and (reason := _would_outlast(store, source.path)):
+            return None, reason
         store.open()
     except (OSError, InputError) as error:
         return None, f"the cache folder cannot be used: {error}"
     return store, None
 
 
+def _would_outlast(store: Store, model: Path) -> str | None:
+    """Say why an entry would keep what may be a decrypted model, or None if it would not."""
+    if is_in_memory(model) and not is_in_memory(store.root):
+        return "a file in memory is written to disk only with cache=True"
+    if is_private_temporary(model) and not is_temporary(store.root):
+        return "a private temporary file is copied to a lasting cache only with cache=True"
+    return None
+
+
 def _warn_once(source: Source, reason: str) -> None:
     if reason in _reasons_told:
         return
     _reasons_told.add(reason)
-    danger = " Its weights are mapped from its own files, so do not overwrite those."
     warnings.warn(
-        f"{source.name} loads without onnx-inlay's cache: {reason}.{danger * bool(source.path)} "
-        "Pass cache=False to accept that.",
+        f"{source.name} loads without onnx-inlay's cache, so each process has a copy of its "
+        f"weights: {reason}.",
         RuntimeWarning,
         stacklevel=2,
     )

@@ -57,11 +57,23 @@ def copy_of(options: Any) -> Any:
         if entry(options, config_entries.MODEL_FORMAT) == "ORT"
         else {}
     )
-    with lent(options, as_onnx):
-        holder = native.InferenceSession(options, _model([]), False, False)
-    if options.enable_profiling:
-        Path(holder.end_profiling()).unlink(missing_ok=True)
-    return holder.session_options
+    # The holder's profile would be named by the time, and could replace that of a real session.
+    with lent(options, as_onnx), lent_property(options, "enable_profiling", False) as profiles:
+        copy = native.InferenceSession(options, _model([]), False, False).session_options
+    copy.enable_profiling = profiles
+    return copy
+
+
+@contextlib.contextmanager
+def lent_property(options: Any, name: str, value: object) -> Iterator[Any]:
+    """Change a property of the options for a moment, and give the value that it had."""
+    with _lending:
+        before = getattr(options, name)
+        setattr(options, name, value)
+        try:
+            yield before
+        finally:
+            setattr(options, name, before)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from onnx_inlay.formats.source import Source
 from onnx_inlay.runtime.routes import PACKED_MODEL, PACKED_WEIGHTS, Layout, Route
 from onnx_inlay.runtime.settings import Packing
 from onnx_inlay.runtime.summary import Summary
+from onnx_inlay.storage.stamps import digest
 from onnx_inlay.storage.store import Entry, Store, key
 
 _TOO_LARGE = "its entry would be larger than INLAY_CACHE_LIMIT"
@@ -40,6 +41,7 @@ class PackedCache:
         work = summary.weight_bytes / _SLOWEST_BYTES + summary.nodes / _SLOWEST_NODES
         self._time_limit = _LEAST_SECONDS + work
         self._name = self._key(summary.digest)
+        self.entries_used: list[Path] = []
 
     def route(self) -> tuple[Route, bool]:
         """Find or build the entry. Also says whether this call built it."""
@@ -58,6 +60,7 @@ class PackedCache:
                 self._store.evict(spare=entry.folder)
             except OSError as error:
                 raise NotCachedError(f"the cache cannot be written: {error}") from None
+        self.entries_used.append(entry.folder)
         if entry.data.get("as_exact"):
             self._packing = self._packing._replace(exact=True)
             self._name = self._key(self._summary.digest)
@@ -73,10 +76,25 @@ class PackedCache:
         return entry is None or self._store.discard(entry.folder)
 
     def _key(self, content: str) -> str:
-        files = self._source.find(self._summary.external)
-        external = {location: self._store.fingerprint(path) for location, path in files.items()}
         software = ort.get_build_info(), _environment()
-        return key("packed", content, external, self._packing, software, _machine())
+        return key("packed", content, self._external(), self._packing, software, _machine())
+
+    def _external(self) -> dict[str, str]:
+        files = self._source.find(self._summary.external)
+        return {location: self._store.fingerprint(path) for location, path in files.items()}
+
+    def _traits(self, data: dict[str, Any]) -> list[str]:
+        """The parts of the key, and why the entry is empty if it is, for `inlay cache list`."""
+        traits = [
+            f"ORT {ort.__version__} build {_tag(ort.get_build_info())}",
+            f"CPU {platform.machine()} {_tag(_cpu_features())}",
+            f"content {_tag([self._summary.digest, self._external()])}",
+            *self._packing.differences(),
+            *(f"${name} {_tag(value)}" for name, value in _environment().items()),
+        ]
+        if "ranges" not in data:
+            traits.append(f"empty, as {data.get('refusal', 'the exact entry serves')}")
+        return traits
 
     def _find(self) -> Entry | None:
         entry = self._store.get(self._name)
@@ -107,7 +125,8 @@ class PackedCache:
             if "ranges" not in data:  # published all the same, so that later loads don't try again
                 for file in folder.iterdir():
                     file.unlink()
-            return self._store.publish(self._name, folder, source.given, data)
+            _flush(folder)
+            return self._store.publish(self._name, folder, source.given, data, self._traits(data))
 
     def _pack(self, path: Path, folder: Path) -> dict[str, Any]:
         """A child gives its memory back. Where none can start, this process does the work."""
@@ -126,6 +145,18 @@ class PackedCache:
             raise NotCachedError(f"building its entry failed: {error}") from None
 
 
+def _flush(folder: Path) -> None:
+    """After a power cut, a file can have its size and times but not its bytes."""
+    for path in folder.iterdir():
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+def _tag(value: object) -> str:
+    """A few digits that tell values apart without showing them."""
+    return digest(repr(value).encode())[:6]
+
+
 def _environment() -> dict[str, str]:
     """Some of ONNX Runtime's variables change how weights are packed, and it lists none."""
     names = (name for name in os.environ if name.startswith(("ORT_", "MLAS_")))
@@ -134,7 +165,11 @@ def _environment() -> dict[str, str]:
 
 def _machine() -> list[str]:
     """A graph saved for one kind of CPU gives wrong answers on another, without an error."""
-    traits = [ort.__version__, platform.machine(), os.environ.get("PROCESSOR_IDENTIFIER", "")]
+    return [ort.__version__, platform.machine(), *_cpu_features()]
+
+
+def _cpu_features() -> list[str]:
+    traits = [os.environ.get("PROCESSOR_IDENTIFIER", "")]
     traits += (name for name, present in __cpu_features__.items() if present)
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open("rb") as lines:
         # NumPy doesn't know every extension that ONNX Runtime uses, such as AMX.

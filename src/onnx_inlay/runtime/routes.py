@@ -41,16 +41,21 @@ POINTWISE = "inlay_pointwise_"
 """Starts the names in the forms that `exact=False` allows."""
 
 
-def from_files(source: Source) -> Route:
-    """Map the weights that are in files. Any in a buffer are copied."""
-    outline, skeleton = source.outline, source.skeleton()
+def from_files(source: Source, *, copy_own: bool = False) -> Route:
+    """Map the weights that are in files. Any in a buffer are copied.
+
+    With `copy_own`, only external data is mapped, as stock does.
+    """
+    outline, skeleton = source.outline, source.skeleton(copy_own=copy_own)
     ranges: dict[str, list[tuple[int, int]]] = {}
     copies = dict(outline.inline_bytes)
     for weight in outline.weights:
-        if weight.depth is not None and (file := source.file_of(weight)):
-            ranges.setdefault(str(file), []).append((weight.offset, weight.size))
-        elif weight.depth is None:
+        if weight.depth is None:
             _add(copies, "too small to map", weight.size)
+        elif copy_own and source.path and weight.location is None:
+            _add(copies, "in the model's own file, which only cache=False maps", weight.size)
+        elif file := source.file_of(weight):
+            ranges.setdefault(str(file), []).append((weight.offset, weight.size))
         else:
             _add(copies, "in a buffer that ONNX Runtime cannot borrow from here", weight.size)
     layout = Layout(ranges, 0, copies, outline.nodes)
@@ -78,11 +83,11 @@ def from_buffer(source: Source, *, borrow: bool) -> Route:
             _add(copies, "in a subgraph or another file, beside a buffer", weight.size)
             return weight.holding(source.view(weight))
         if not borrow:
-            _add(copies, "the buffer is free again after loading", weight.size)
+            _add(copies, "the buffer may change after loading", weight.size)
         elif not can_borrow_buffers():
             _add(copies, "this ONNX Runtime cannot borrow a buffer", weight.size)
         elif (address + weight.offset) % max(bits(weight.element) // 8, 1):
-            _add(copies, "not aligned in the buffer (use a path, a .ort or the cache)", weight.size)
+            _add(copies, "not aligned in the buffer (those in a .ort are)", weight.size)
         else:
             borrowed.append(weight.size)
         return weight.at(BUFFER, weight.offset)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
@@ -13,11 +14,14 @@ from onnx_inlay.errors import InlayError, InputError, ModelError
 from onnx_inlay.forking import no_forking
 from onnx_inlay.formats.source import Source, StrPath
 from onnx_inlay.ort.sessions import CONTEXT_PATH, WEIGHTS_FOLDER, StockSession
-from onnx_inlay.runtime import config_entries
+from onnx_inlay.runtime.buffers import hold
 from onnx_inlay.runtime.inherited import ForkAwareSession
 from onnx_inlay.runtime.loading import Loaded, Loader, Request
+from onnx_inlay.runtime.origin import Origin
+from onnx_inlay.runtime.profiles import end_as_one, own_profile
 from onnx_inlay.runtime.routes import POINTWISE
 from onnx_inlay.runtime.settings import Settings, entry
+from onnx_inlay.storage.media import is_nameless
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
@@ -35,7 +39,10 @@ class InferenceSession(ForkAwareSession):
 
     Args:
         path_or_bytes: An `.onnx` or `.ort` model or an artifact, as a path or any buffer.
-        cache: Keep packed weights on disk, so that processes share them. True, False or a folder.
+        cache: Keep packed weights on disk, so that processes share them. By default that is done
+            for a model on disk. True or a folder does it for a buffer, a file in memory or a
+            private temporary file too. False keeps nothing, and maps the model's own file,
+            which must then not be overwritten.
         prepack: Let kernels rearrange weights for speed. Without the cache, that copies them.
         exact: Give stock's answers bit for bit. False loads sooner, and rounds differently.
         base_dir: Where a model given as a buffer finds its external data.
@@ -52,15 +59,14 @@ class InferenceSession(ForkAwareSession):
         providers: Providers | None = None,
         provider_options: Sequence[dict[Any, Any]] | None = None,
         *,
-        cache: bool | StrPath = True,
+        cache: bool | StrPath | None = None,
         prepack: bool = True,
         exact: bool = True,
         base_dir: StrPath | None = None,
         **kwargs: Any,
     ) -> None:
-        cache = cache if isinstance(cache, bool) else os.path.abspath(cache)  # noqa: PTH100
         self._keywords: dict[str, Any] = {
-            "cache": cache,
+            "cache": anchored(cache),
             "prepack": prepack,
             "exact": exact,
             **kwargs,
@@ -72,6 +78,8 @@ class InferenceSession(ForkAwareSession):
         self._variants: list[tuple[VariantFile, InferenceSession | None]] = []
         self._bounds: Mapping[str, int] = {}
         base_dir = base_dir or entry(sess_options, WEIGHTS_FOLDER) or None
+        if isinstance(path_or_bytes, str | os.PathLike) and is_nameless(path_or_bytes):
+            path_or_bytes = Path(path_or_bytes).read_bytes()
         if isinstance(path_or_bytes, str | os.PathLike):
             self._source = Source.from_file(path_or_bytes, base_dir)
             super().__init__(
@@ -80,24 +88,17 @@ class InferenceSession(ForkAwareSession):
             return
         if base_dir is None and (beside := entry(sess_options, CONTEXT_PATH)):
             base_dir = os.path.dirname(beside)  # noqa: PTH120
-        # The view pins the buffer: while we hold it, the buffer can't be freed or resized.
-        with memoryview(path_or_bytes) as view:
-            directly = entry(sess_options, config_entries.USE_BYTES_DIRECTLY) == "1"
-            for_life = (
-                directly and entry(sess_options, config_entries.USE_BYTES_FOR_INITIALIZERS) == "1"
-            )
-            snapshot = not view.c_contiguous or not (view.readonly or directly)
-            self._borrow = view.readonly or for_life or snapshot
-            buffer = view.tobytes() if snapshot or not view.nbytes else view.cast("B")
-            self._source = Source.from_buffer(buffer, base_dir)
-            del buffer
+        buffer, self._borrow, is_kept = hold(path_or_bytes, sess_options, in_place=cache is False)
+        is_snapshot = isinstance(buffer, bytes)
+        self._source = Source.from_buffer(buffer, base_dir)
+        del buffer  # or a traceback would keep it pinned
         try:
             super().__init__(b"", sess_options, providers, provider_options, **kwargs)
         except BaseException:
             self._source.release_buffer()
             raise
         assert self._loaded is not None
-        if not self._borrow or (snapshot and self._loaded.cache != "unused"):
+        if not is_kept or (is_snapshot and self._loaded.cache != "unused"):
             self._source.release_buffer()
 
     def run(self, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
@@ -133,9 +134,10 @@ class InferenceSession(ForkAwareSession):
                 f"with exact=False this feed needs {source.name} again, which has changed. "
                 "Create a new session."
             )
-        in_place: dict[str, Any] = {"cache": False, "prepack": False, "base_dir": source.folder}
+        exact: dict[str, Any] = {"exact": True, "base_dir": source.folder}
         model = source.given if source.path else source.data
-        return InferenceSession(model, self.get_session_options(), **self._keywords | in_place)
+        with own_profile(options := self.get_session_options(), "exact"):
+            return InferenceSession(model, options, **self._keywords | exact)
 
     def run_with_ort_values(
         self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
@@ -148,6 +150,43 @@ class InferenceSession(ForkAwareSession):
     def run_async(self, output_names: Any, input_feed: Any, *args: Any, **kwargs: Any) -> Any:
         variant = self._variants_for(input_feed)[0]
         return StockSession.run_async(variant, output_names, input_feed, *args, **kwargs)
+
+    def run_with_ortvaluevector(
+        self, run_options: Any, feed_names: Any, feeds: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        variant = self._variants_for(dict(zip(feed_names, feeds, strict=False)))[0]
+        StockSession.run_with_ortvaluevector(
+            variant, run_options, feed_names, feeds, *args, **kwargs
+        )
+
+    def set_ep_dynamic_options(self, options: dict[str, str]) -> None:
+        """As stock's, for every variant."""
+        for session in self._sessions():
+            StockSession.set_ep_dynamic_options(session, options)
+
+    def set_tuning_results(self, results: Any, *, error_on_invalid: bool = False) -> None:
+        """As stock's, for every variant."""
+        for session in self._sessions():
+            StockSession.set_tuning_results(session, results, error_on_invalid=error_on_invalid)
+
+    def enable_fallback(self) -> None:
+        """As stock's, for every variant."""
+        for session in self._sessions():
+            StockSession.enable_fallback(session)
+
+    def disable_fallback(self) -> None:
+        """As stock's, for every variant."""
+        for session in self._sessions():
+            StockSession.disable_fallback(session)
+
+    def end_profiling(self) -> str:
+        """As stock's. The one file holds the runs of every variant."""
+        return end_as_one(self._sessions())
+
+    def _sessions(self) -> list["InferenceSession"]:
+        """This session, and every other that it has opened to hand runs to."""
+        others = [session for _, session in self._variants] + [vars(self).get("_as_written")]
+        return [self, *filter(None, others)]
 
     def _variants_for(self, feed: Any) -> list["InferenceSession"]:
         """Those that take a feed, the one with the least padding first."""
@@ -170,10 +209,11 @@ class InferenceSession(ForkAwareSession):
         self._bounds = manifest.bounds
         if manifest.variants and folder is not None:
             given = self._sess_options_initial, providers, provider_options
-            others = [
-                InferenceSession(manifest.path_of(variant, folder), *given, **self._keywords)
-                for variant in manifest.variants[1:]
-            ]
+            others = []
+            for number, variant in enumerate(manifest.variants[1:], 2):
+                path = manifest.path_of(variant, folder)
+                with own_profile(self._sess_options_initial, f"variant{number}"):
+                    others.append(InferenceSession(path, *given, **self._keywords))
             for other in others:
                 manifest.check_variant(other._source).forget()
             self._variants = list(zip(manifest.variants, [None, *others], strict=True))
@@ -201,7 +241,14 @@ class InferenceSession(ForkAwareSession):
             raise TypeError("options that hold providers, weights or custom ops cannot be pickled")
         reopen = partial(_reopen, type(self), base_dir=self._source.folder, **self._keywords)
         settings = caller.settings if caller.original is not None else None
-        return reopen, (self._source.given, settings, *self._asked_providers)
+        return reopen, (self._source.given, self._origin, settings, *self._asked_providers)
+
+    @cached_property
+    def _origin(self) -> Origin:
+        assert self._loaded is not None
+        if not self._loaded.files_are_unchanged():
+            raise _changed_since_loading(self._source.name)
+        return Origin.of(self._loaded.stamps)
 
     def _create_inference_session(
         self,
@@ -229,6 +276,7 @@ class InferenceSession(ForkAwareSession):
         except InlayError:
             self.disable_fallback()  # no other provider would help
             raise
+        self.__dict__.pop("_origin", None)  # the files were read again, and may be others by now
         settings = self._loaded.caller.settings
         self._arena_is_stale = self._loaded.cache != "unused" and settings.has_own_arena
         if manifest := self._loaded.summary.manifest:
@@ -251,18 +299,47 @@ class InferenceSession(ForkAwareSession):
         """Only from the very weights that the parent loaded."""
         loaded = self._loaded
         assert loaded is not None
-        if not loaded.caller.settings.has_threads:
+        settings = loaded.caller.settings
+        if not settings.has_threads:
             return
         if loaded.entry:
             self._open_native(loaded.entry, inherited.session_options, False)
-        elif loaded.files_are_unchanged():
+            return
+        # Copied weights are shared with the parent only while the inherited session is used.
+        is_mapped = self._keywords["cache"] is False or loaded.summary.manifest is not None
+        if (is_mapped or settings.is_parallel) and loaded.files_are_unchanged():
             self._create_inference_session(*self._asked_providers, self._disabled_optimizers)
 
 
+def anchored(cache: bool | StrPath | None) -> bool | str | None:
+    """The `cache` keyword, still good if the working folder changes."""
+    if cache is None or isinstance(cache, bool):
+        return cache
+    if cache == "":  # as from a variable that is not set
+        raise InputError("cache is an empty string. Give a folder, True, False or None.")
+    return str(Path(cache).expanduser().absolute())
+
+
 def _reopen(
-    kind: type[InferenceSession], path: str, settings: Settings | None, *args: Any, **kwargs: Any
+    kind: type[InferenceSession],
+    path: str,
+    origin: Origin,
+    settings: Settings | None,
+    *args: Any,
+    **kwargs: Any,
 ) -> InferenceSession:
-    return kind(path, settings and settings.options(), *args, **kwargs)
+    session = kind(path, settings and settings.options(), *args, **kwargs)
+    assert session._loaded is not None
+    if not origin.matches(session._loaded.stamps):
+        raise _changed_since_loading(path)
+    return session
+
+
+def _changed_since_loading(name: str) -> ModelError:
+    return ModelError(
+        f"{name} has changed since the session was made, so a pickled copy would run another "
+        "model. Create a new session."
+    )
 
 
 def _by_name(providers: Any, provider_options: Any) -> dict[str, dict[str, str]]:

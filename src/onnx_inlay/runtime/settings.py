@@ -40,9 +40,12 @@ class Settings(NamedTuple):
         return self.properties["enable_cpu_mem_arena"] and not shared
 
     @property
+    def is_parallel(self) -> bool:
+        return bool(self.properties["execution_mode"] == ort.ExecutionMode.ORT_PARALLEL.value)
+
+    @property
     def has_threads(self) -> bool:
-        is_parallel = self.properties["execution_mode"] == ort.ExecutionMode.ORT_PARALLEL.value
-        return bool(is_parallel or self.properties["intra_op_num_threads"] != 1)
+        return self.is_parallel or self.properties["intra_op_num_threads"] != 1
 
     def graph_changing(self) -> Self:
         return self._replace(
@@ -72,6 +75,16 @@ class Packing(NamedTuple):
     settings: Settings
     disabled_optimizers: Sequence[str]
     exact: bool
+
+    def differences(self) -> list[str]:
+        """The choices that are not the defaults, for people."""
+        properties, entries, dims = self.settings
+        usual = Settings.of(None).properties
+        changed = {name: value for name, value in properties.items() if value != usual[name]}
+        found = [] if self.exact else ["exact=False"]
+        found += (f"{name}={value}" for name, value in (changed | entries).items())
+        found += (f"{name or denotation}={size}" for name, denotation, size in dims)
+        return found + [f"without {name}" for name in self.disabled_optimizers]
 
     def open(self, model: str | bytes, options: Any) -> Any:
         options.log_severity_level = ONLY_FATAL

@@ -25,12 +25,17 @@ def summarise(source: Source, store: Store | None) -> Summary:
         return _read(source, "")
     before = source.path and stamp(source.path)
     content = store.fingerprint(source.path) if source.path else digest(source.data)
-    if known := store.recall(name := key("summary", content)):
+    if known := store.recall(name := note_name(content)):
         return Summary(*known)
     summary = _read(source, content)
     if before == (source.path and stamp(source.path)):
         store.remember(name, summary)
     return summary
+
+
+def note_name(content: str) -> str:
+    """The name of the note that holds the summary of the model with this digest."""
+    return key("summary", content)
 
 
 def _read(source: Source, content: str) -> Summary:

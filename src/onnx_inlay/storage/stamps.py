@@ -44,16 +44,6 @@ def file_digest(path: Path) -> str:
     return state.hexdigest()
 
 
-def sampled_digest(path: Path, size: int) -> str:
-    """Of 64 pages, spread over the file."""
-    state = xxhash.xxh3_128()
-    with path.open("rb", buffering=0) as file:
-        for offset in range(0, size, size // 64 + 1):
-            file.seek(offset)
-            state.update(file.read(4096))
-    return state.hexdigest()
-
-
 def _change_time(path: Path, status: os.stat_result) -> int:
     if sys.platform == "win32":  # st_ctime is the creation time there
         import ctypes

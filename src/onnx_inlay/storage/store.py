@@ -3,14 +3,15 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from onnx_inlay._version import __version__
 from onnx_inlay.storage import trust
 from onnx_inlay.storage.location import cache_folder, cache_limit
-from onnx_inlay.storage.stamps import Stamp, digest, file_digest, sampled_digest, stamp
+from onnx_inlay.storage.media import temporary_folder
+from onnx_inlay.storage.stamps import digest, file_digest, stamp
 
 _LAYOUT = "inlay-1"
 _MANIFEST = "manifest.json"
@@ -25,10 +26,17 @@ class Entry(NamedTuple):
     size: int
     used: float
     data: Any
+    traits: Sequence[str] = ()
+    """What tells it apart from other entries with its label, for people."""
 
     @property
     def kind(self) -> str:
         return self.folder.name.partition("-")[0]
+
+    @property
+    def short_name(self) -> str:
+        """The start of its key, as its folder's name shows it."""
+        return self.folder.name.rpartition("-")[2][:8]
 
 
 def key(kind: str, *parts: object) -> str:
@@ -49,20 +57,26 @@ class Store:
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         trust.require_trusted(self.root)
         if not trust.may(os.X_OK, self.root):
-            raise PermissionError(f"this user cannot read {self.root}. Run `chmod -R a+rX` on it")
+            raise PermissionError(
+                f"this user cannot read {self.root}. Run `inlay cache warm` as root on a model "
+                "that all can read, or set INLAY_CACHE_DIR to a folder of your own"
+            )
         self._shared = trust.others_can_enter(self.root)
         self.read_only = not trust.may(os.W_OK, self.root)
         for name in () if self.read_only else ("entries", "locks", "notes", "scratch"):
             (self.root / name).mkdir(mode=0o700, exist_ok=True)
 
-    def share(self, entry: Path) -> None:
-        """Let every user read this entry, and each note whose name they can work out."""
-        self.root.parent.chmod(self.root.parent.stat().st_mode | 0o011)
-        (self.root / "notes").chmod(0o711)
-        for folder in (self.root, entry.parent, entry):
-            folder.chmod(0o755)
-        for file in (*entry.iterdir(), *self.root.glob("notes/*")):
+    def share(self, entry: Path, notes: Iterable[str] = ()) -> None:
+        """Let other users read this entry and these notes. Nothing outside `root` is changed."""
+        if not trust.others_can_enter(self.root / "notes"):  # until now, that guarded them all
+            for note in self.root.glob("notes/*"):
+                note.chmod(0o600)
+        note_files = [self.root / "notes" / name for name in notes]
+        for file in (*entry.iterdir(), *filter(Path.exists, note_files)):
             file.chmod(0o644)
+        (self.root / "notes").chmod(0o711)
+        for folder in (entry, entry.parent, self.root):
+            folder.chmod(0o755)
 
     def recall(self, name: str) -> Any:
         """A small value left by `remember`, or None."""
@@ -85,11 +99,10 @@ class Store:
         if found := self.recall(name):
             return str(found)
         if self.read_only:
-            return self._fingerprint_of_a_copy(path, before)
+            return _fingerprint_noted_elsewhere(path)
         found = file_digest(path)
         if stamp(path) == before:
             self.remember(name, found)
-            self.remember(_name_for_copies(path, before), found)
         return found
 
     def get(self, name: str) -> Entry | None:
@@ -101,8 +114,7 @@ class Store:
             self._require_trusted(folder.parent, folder, folder / _MANIFEST, *files)
             if sum(file.stat().st_size for file in files) != manifest["size"]:
                 return None
-            # Where nothing can be noted, every load would read every byte.
-            if not self.read_only and any(self.fingerprint(f) != sum_ for f, sum_ in files.items()):
+            if any(self.fingerprint(file) != sum_ for file, sum_ in files.items()):
                 return None
         except (OSError, ValueError):
             return None
@@ -118,7 +130,9 @@ class Store:
         except (OSError, ValueError):
             return entry.folder.exists()  # or it was evicted meanwhile
 
-    def publish(self, name: str, folder: Path, label: str, data: object) -> Entry:
+    def publish(
+        self, name: str, folder: Path, label: str, data: object, traits: Sequence[str] = ()
+    ) -> Entry:
         """Turn a folder in `scratch` into an entry. Call it while holding `lock(name)`."""
         files = list(folder.iterdir())
         size = sum(file.stat().st_size for file in files)
@@ -126,9 +140,9 @@ class Store:
         for file in files:
             trust.keep_others_from_writing(file)
         sums = {file.name: self.fingerprint(file) for file in files}
-        trust.write_sealed(
-            folder / _MANIFEST, {"label": label, "size": size, "files": sums, "data": data}
-        )
+        traits = [f"onnx-inlay {__version__}", *traits]
+        manifest = {"label": label, "size": size, "files": sums, "data": data, "traits": traits}
+        trust.write_sealed(folder / _MANIFEST, manifest)
         self.discard(home := self.root / "entries" / name)
         return Entry(folder.rename(home), label, size, 0, data)
 
@@ -144,7 +158,7 @@ class Store:
         folder = self.root / "scratch" / os.urandom(8).hex()
         try:
             with self.lock(folder.name):
-                folder.mkdir()
+                folder.mkdir(mode=0o700)
                 try:
                     (folder / "began").touch()
                     yield folder
@@ -161,10 +175,11 @@ class Store:
             with contextlib.suppress(OSError):  # evicted meanwhile
                 size = sum(file.stat().st_size for file in folder.iterdir())
                 try:
-                    label = trust.read_sealed(folder / _MANIFEST)["label"]
+                    manifest = trust.read_sealed(folder / _MANIFEST)
                 except (OSError, ValueError):
-                    label = "(damaged)"
-                found.append(Entry(folder, label, size, folder.stat().st_mtime, None))
+                    manifest = {"label": "(damaged)"}
+                used, traits = folder.stat().st_mtime, manifest.get("traits", ())
+                found.append(Entry(folder, manifest["label"], size, used, None, traits))
         return sorted(found, key=lambda entry: entry.used)
 
     def evict(self, limit: int | None = None, *, spare: Path | None = None) -> list[Entry]:
@@ -200,19 +215,6 @@ class Store:
         for path in paths if self._shared else ():
             trust.require_trusted(path)
 
-    def _fingerprint_of_a_copy(self, path: Path, found: Stamp) -> str:
-        """An image's files get new stamps when it is unpacked, one layer after another."""
-        name = _name_for_copies(path, found)
-        with contextlib.suppress(OSError):
-            trust.require_trusted(path)
-            is_no_newer = found.changed <= stamp(self.root / "notes" / name).changed
-            if is_no_newer and (noted := self.recall(name)):
-                return str(noted)
-        with contextlib.suppress(OSError):
-            if not (spare := _temporary_store()).read_only:
-                return spare.fingerprint(path)
-        return file_digest(path)
-
     def _sweep_scratch(self) -> float:
         """Remove abandoned working folders. Returns when the oldest live one was made."""
         from filelock import FileLock, Timeout
@@ -230,16 +232,19 @@ class Store:
         return oldest
 
 
-def _name_for_copies(path: Path, found: Stamp) -> str:
-    """From what copying a file into an image keeps."""
-    whole_seconds = found.modified // 10**9
-    return key("copy", str(path), found.size, whole_seconds, sampled_digest(path, found.size))
+def _fingerprint_noted_elsewhere(path: Path) -> str:
+    """A read-only store takes no notes, and an image's files get new stamps when unpacked."""
+    with contextlib.suppress(OSError):
+        if not (spare := _temporary_store()).read_only:
+            return spare.fingerprint(path)
+    return file_digest(path)
 
 
 def _temporary_store() -> Store:
-    import tempfile
-
-    store = Store(Path(tempfile.gettempdir(), f"onnx-inlay-{trust.user_id()}"))
+    folder = temporary_folder() / f"onnx-inlay-{trust.user_id()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    trust.require_trusted(folder)  # anyone can take a name there
+    store = Store(folder)
     store.open()
     return store
 

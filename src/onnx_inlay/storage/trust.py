@@ -42,7 +42,7 @@ def keep_others_from_writing(path: Path) -> None:
 def write_sealed(path: Path, value: object) -> None:
     """JSON behind its own digest, so that a torn or damaged file is never believed."""
     text = json.dumps(value).encode()
-    path.touch(0o644)
+    path.touch(0o600)
     path.write_bytes(digest(text).encode() + b"\n" + text)
 
 
