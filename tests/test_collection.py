@@ -113,13 +113,19 @@ def test_a_model_loads_and_converts_as_stock_runs_it(tmp_path, model):
         return
     results = stock_result(model, reference)
     assert results, "no outputs are compared"
-    ways = [(model, True), (model, True), (model, False), (model.read_bytes(), False)]
+    ways = [(model, None), (model, None), (model, False), (model.read_bytes(), None)]
     for given, cache in ways:
         session = inlay.InferenceSession(given, cache=cache, base_dir=model.parent)
         assert stock.signature(session) == stock.signature(reference)
         for feed, expected in results:
             assert_equal(session.run(None, feed), expected)
     if model.suffix == ".ort":
-        convert(model, converted := tmp_path / "converted.onnx")
+        try:
+            convert(model, converted := tmp_path / "converted.onnx")
+        except inlay.ModelError as error:
+            if "one kind of CPU" not in str(error):
+                raise
+            assert b"Reorder" in model.read_bytes()
+            return
         for feed, expected in results:
             assert_equal(stock.on_cpu(converted, feed, level=0), expected)

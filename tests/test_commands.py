@@ -151,16 +151,6 @@ def test_convert_turns_an_ort_with_subgraphs_into_an_onnx_with_aligned_weights(t
     assert [offset % 4096 for offset in offsets] == [0, 0]
 
 
-def test_convert_warns_of_a_layout_for_one_kind_of_cpu(tmp_path):
-    net = Net()
-    laid_out = stock.as_ort(
-        net.save(tmp_path, net.conv(net.input((1, 32, 8, 8)), 32, 32)), level=99
-    )
-    if b"com.microsoft.nchwc" not in laid_out.read_bytes():
-        pytest.skip("ONNX Runtime has no NCHWc kernels for this CPU")
-    assert "one kind of CPU" in command("convert", laid_out, "-o", tmp_path / "out.onnx").stderr
-
-
 def test_bench_reports_both_sides_at_each_stage(tmp_path):
     model, _ = dense_model(tmp_path, layers=8, width=1024)
     report = json.loads(command("bench", model, "--workers", "2", "--json").stdout)

@@ -11,6 +11,17 @@ if TYPE_CHECKING:
     from onnx_inlay.measure.comparison import Measurement
 
 _FORMAT = 1
+_MOST_WORKERS = 256
+"""One for each core of a large server. Their pipes still fit in the usual 1,024 descriptors."""
+
+
+def _within_limit(_context: click.Context, _option: click.Parameter, workers: int) -> int:
+    if workers > _MOST_WORKERS:
+        raise click.BadParameter(
+            f"{workers:,} is past the limit of {_MOST_WORKERS}. Measure fewer: "
+            "each further worker adds the same memory."
+        )
+    return workers
 
 
 @click.command()
@@ -21,7 +32,8 @@ _FORMAT = 1
     type=click.IntRange(min=0),
     default=0,
     metavar="N",
-    help="Total the memory of N processes.",
+    callback=_within_limit,
+    help=f"Total the memory of N processes, up to {_MOST_WORKERS}.",
 )
 @options.as_json
 def bench(model: Path, inputs: Path | None, workers: int, as_json: bool) -> None:
@@ -53,7 +65,8 @@ def bench(model: Path, inputs: Path | None, workers: int, as_json: bool) -> None
         show_json({"format": _FORMAT, **facts, **sides})
         return
     _table(stock, ours, workers)
-    show(f"With {label}, the outputs {'are bit-equal' if equal else 'differ'}. The cache was warm.")
+    verdict = "are bit-equal" if equal else "differ"
+    show(f"With {label}, the outputs {verdict}. The first load of each is not counted.")
 
 
 def _about_the_emulator(model: Path) -> list[str]:

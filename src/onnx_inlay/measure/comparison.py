@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from onnx_inlay.artifact.manifest import MANIFEST_KEY, Manifest
-from onnx_inlay.errors import InlayError
+from onnx_inlay.errors import InlayError, InputError
 from onnx_inlay.feeds.files import write_feed
 from onnx_inlay.formats.source import Source
 from onnx_inlay.ort.errors import plain_message
@@ -70,6 +70,7 @@ def measure(
                 progress(f"loading: {name}")
                 with probe(job) as process:
                     reports[name].append(reply(process))
+        _require_room(workers, [each[-1]["stages"]["first run"] for each in reports.values()])
         progress("timing runs")
         latencies = {}
         for name, (latency, memory) in _steady_states(jobs, turns).items() if turns else ():
@@ -88,6 +89,17 @@ def measure(
         )
         for name, (_, *counted) in reports.items()
     }
+
+
+def _require_room(workers: int, stages: list[dict[str, int]]) -> None:
+    """Refuse more workers than fit, as the system would then kill some process of its choice."""
+    each = max(stage["peak_bytes"] for stage in stages)
+    available = psutil.virtual_memory().available
+    if workers * each > available:
+        raise InputError(
+            f"{workers} workers of up to {each >> 20:,} MiB each do not fit in the "
+            f"{available >> 20:,} MiB that are free. Pass --workers {available // each} or fewer."
+        )
 
 
 def job_for(model: Path, feed_file: Path, loading: Loading) -> str:

@@ -38,6 +38,16 @@ def _load(job: dict[str, Any], model: str | bytes) -> Any:
     return ort.InferenceSession(model, options)
 
 
+def checksum(output: Any) -> int:
+    """Of a tensor's bits, or of all that a sequence, a map or a tensor of strings holds."""
+    if isinstance(output, np.ndarray) and output.dtype != object:
+        return zlib.crc32(output.tobytes(), zlib.crc32(repr(output.shape).encode()))
+    if isinstance(output, list | np.ndarray):
+        items = output if isinstance(output, list) else output.flat
+        output = [checksum(item) for item in items]
+    return zlib.crc32(repr(output).encode())
+
+
 def _say(reply: object) -> None:
     print("\nreply:" + json.dumps(reply), flush=True)
 
@@ -52,8 +62,7 @@ def _main(job: dict[str, Any]) -> None:
     session = _load(job, model)
     seconds = time.perf_counter() - start
     stages["session ready"] = _stage()
-    arrays = (o for o in session.run(None, feed) if isinstance(o, np.ndarray) and o.dtype != object)
-    checksums = [zlib.crc32(array.tobytes()) for array in arrays]
+    checksums = [checksum(output) for output in session.run(None, feed)]
     stages["first run"] = _stage()
     _say({"stages": stages, "load_seconds": seconds, "checksums": checksums})
     for line in sys.stdin:

@@ -1,7 +1,9 @@
 """Rewrite any model as an `.onnx` whose weights stock ONNX Runtime maps."""
 
+import stat
 from pathlib import Path
 
+from onnx_inlay.artifact.manifest import MANIFEST_KEY
 from onnx_inlay.artifact.publishing import files_of, refuse_overwriting, staged_model
 from onnx_inlay.errors import ModelError
 from onnx_inlay.formats import schema
@@ -15,22 +17,16 @@ _CPU_SPECIFIC = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
 
 
 def convert(model: Path, output: Path) -> list[str]:
-    """Returns warnings."""
+    """Write the model to `output` with aligned external weights, and return any warnings."""
     source = Source.from_file(model)
-    refuse_overwriting(output, files_of(source))
-    graphs = schema.all_graphs(schema.parse(source.skeleton().model, source.name).graph)
-    nodes = [node for graph in graphs for node in graph.node]
-    if any(node.op_type == "EPContext" for node in nodes):
-        raise ModelError(f"{model} is compiled for an NPU. Convert the model it was made from.")
+    inputs = files_of(source)
+    refuse_overwriting(output, inputs)
+    _require_portable(source)
     warnings = []
-    if laid_out := sum(node.domain in _CPU_SPECIFIC for node in nodes):
-        warnings.append(
-            f"{laid_out} nodes use a layout made for one kind of CPU (NCHWc or NHWC), and can give "
-            "wrong answers on another without an error. For a portable model, make the .ort "
-            "with optimisation level `extended` or lower."
-        )
     with staged_model(output) as path:
+        path.parent.chmod(stat.S_IRWXU)  # the staging folder, until the files have their modes
         path.write_bytes(write_weights(source, path.parent, path.stem)[0])
+        _keep_as_private(list(path.parent.iterdir()), inputs)
         try:
             call_in_child(_load, path)
         except ChildError as error:
@@ -38,6 +34,32 @@ def convert(model: Path, output: Path) -> list[str]:
                 raise ModelError(explain_refusal(source.name, error)) from None
             warnings.append("the result was not checked, as it needs a library of custom ops.")
     return warnings
+
+
+def _require_portable(source: Source) -> None:
+    model = schema.parse(source.skeleton().model, source.name)
+    nodes = [node for graph in schema.all_graphs(model.graph) for node in graph.node]
+    nodes += (node for function in model.functions for node in function.node)
+    is_artifact = MANIFEST_KEY in source.outline.metadata
+    if is_artifact or any(node.op_type == "EPContext" for node in nodes):
+        raise ModelError(
+            f"{source.name} is compiled for an NPU. Convert the model it was made from."
+        )
+    if any(node.domain in _CPU_SPECIFIC for node in nodes):
+        raise ModelError(
+            f"{source.name} is laid out for one kind of CPU (NCHWc or NHWC), and would give wrong "
+            "answers on another without an error. Convert the model it was made from, or save "
+            "that again with optimisation level `extended` or lower."
+        )
+
+
+def _keep_as_private(results: list[Path], inputs: list[Path]) -> None:
+    """Give other users no access to a result that they lack to an input, as `cp` does."""
+    allowed = stat.S_IRWXU | stat.S_IRWXG | stat.S_IRWXO
+    for file in inputs:
+        allowed &= file.stat().st_mode | stat.S_IRWXU
+    for file in results:
+        file.chmod(file.stat().st_mode & allowed)
 
 
 def _load(path: Path) -> None:
