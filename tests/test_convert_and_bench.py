@@ -1,4 +1,4 @@
-"""`inlay convert` and `bench` write nothing wrong, leak nothing and claim nothing unseen."""
+"""`inlay convert`, `run` and `bench` write nothing wrong, lose nothing and claim nothing unseen."""
 
 import stat
 import sys
@@ -61,6 +61,20 @@ def test_convert_keeps_a_private_model_private(tmp_path, private):
     conversion.convert(model, tmp_path / "out/model.onnx")
     modes = [stat.S_IMODE(file.stat().st_mode) for file in tmp_path.glob("out/model*")]
     assert modes == [0o600, 0o600]
+
+
+@pytest.mark.parametrize(
+    ("command", "target"),
+    [("convert", "model.onnx"), ("convert", "weights"), ("run", "model.onnx"), ("run", "feed.npz")],
+)
+def test_an_output_that_reaches_an_input_through_a_new_folder_is_refused(tmp_path, command, target):
+    model, feed = dense_model(tmp_path, save_as_external_data=True, location="weights")
+    np.savez(tmp_path / "feed.npz", **feed)
+    flags = ["--inputs", tmp_path / "feed.npz"] if command == "run" else []
+    before = (tmp_path / target).read_bytes()
+    with pytest.raises(inlay.OutputError, match="also an input"):
+        invoke(command, model, *flags, "-o", tmp_path / "new" / ".." / target)
+    assert (tmp_path / target).read_bytes() == before
 
 
 def test_bench_refuses_too_many_workers_before_it_reads_the_model():
