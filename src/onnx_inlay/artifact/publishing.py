@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from onnx_inlay.artifact.manifest import MANIFEST_KEY, Manifest, waiting_name
-from onnx_inlay.artifact.overwriting import is_input
-from onnx_inlay.artifact.overwriting import refuse_overwriting as refuse_overwriting
+from onnx_inlay.artifact.overwriting import is_input, refuse_overwriting
 from onnx_inlay.errors import InlayError, OutputError
 from onnx_inlay.formats.source import Source
 from onnx_inlay.storage.stamps import file_digest

@@ -4,7 +4,8 @@ import stat
 from pathlib import Path
 
 from onnx_inlay.artifact.manifest import MANIFEST_KEY
-from onnx_inlay.artifact.publishing import files_of, refuse_overwriting, staged_model
+from onnx_inlay.artifact.overwriting import refuse_overwriting
+from onnx_inlay.artifact.publishing import files_of, staged_model
 from onnx_inlay.errors import ModelError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.source import Source
