@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto
 
 import onnx_inlay as inlay
-from onnx_inlay.compiler.check import probes
+from onnx_inlay.compiler.diagnose import probes
 from onnx_inlay.compiler.prepare import passes, prepared
 from onnx_inlay.compiler.search import loop
 from tests.support import injection, stock

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import onnx_inlay as inlay
 from benchmarks.bad_regions import differences
-from onnx_inlay.compiler.check.intervals import intervals
+from onnx_inlay.compiler.analysis.intervals import intervals
 from onnx_inlay.feeds.seeded import candidate_feeds
 from tests.support import harsh_feeds
 from tests.support.compiling import CHIP, artifact_of

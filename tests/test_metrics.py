@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from onnx_inlay.compiler.check import metrics
-from onnx_inlay.compiler.check.comparer import whole_model
-from onnx_inlay.compiler.check.judge import CLEAN, USABLE
-from onnx_inlay.compiler.check.noise_model import ROUNDING, Noise, NoiseModel
+from onnx_inlay.compiler.compare import metrics
+from onnx_inlay.compiler.compare.comparer import whole_model
+from onnx_inlay.compiler.compare.judge import CLEAN, USABLE
+from onnx_inlay.compiler.compare.noise_model import ROUNDING, Noise, NoiseModel
 from tests.support import stock
 from tests.support.cpu_target import CpuTarget
 from tests.support.nets import Net

@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx
 
 import onnx_inlay as inlay
-from onnx_inlay.compiler.check.ranges import range_of
+from onnx_inlay.compiler.analysis.magnitudes import range_of
 from onnx_inlay.compiler.ir.edits import edited
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.prepare.shapes import infer_values

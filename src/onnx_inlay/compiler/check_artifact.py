@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnx_inlay.artifact.plan import Plan, Verification
-from onnx_inlay.compiler.check.conclusion import acceptable, against_the_float_model, conclude
-from onnx_inlay.compiler.check.end_to_end import EndToEnd, run_artifact, shortfall
-from onnx_inlay.compiler.check.fidelity import Yardstick
-from onnx_inlay.compiler.check.judge import USABLE
-from onnx_inlay.compiler.check.noise_model import NoiseModel
-from onnx_inlay.compiler.check.quantisation_loss import original_outputs, with_quantisation_loss
-from onnx_inlay.compiler.check.reference import Reference
-from onnx_inlay.compiler.check.scales import ruinous_scales
-from onnx_inlay.compiler.check.source_run import SourceRun, UnverifiableError
+from onnx_inlay.compiler.compare.conclusion import acceptable, against_the_float_model, conclude
+from onnx_inlay.compiler.compare.end_to_end import EndToEnd, run_artifact, shortfall
+from onnx_inlay.compiler.compare.fidelity import Yardstick
+from onnx_inlay.compiler.compare.judge import USABLE
+from onnx_inlay.compiler.compare.noise_model import NoiseModel
+from onnx_inlay.compiler.compare.reference import Reference
+from onnx_inlay.compiler.compare.source_run import SourceRun, UnverifiableError
+from onnx_inlay.compiler.diagnose.quantisation_loss import original_outputs, with_quantisation_loss
+from onnx_inlay.compiler.diagnose.scales import ruinous_scales
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer

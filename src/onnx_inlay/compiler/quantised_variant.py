@@ -6,8 +6,8 @@ from functools import partial
 
 from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.compiler import variant
-from onnx_inlay.compiler.check.conclusion import against_the_float_model
-from onnx_inlay.compiler.check.fidelity import Fidelity, Yardstick
+from onnx_inlay.compiler.compare.conclusion import against_the_float_model
+from onnx_inlay.compiler.compare.fidelity import Fidelity, Yardstick
 from onnx_inlay.compiler.emit.plan_builder import rewrite_rows
 from onnx_inlay.compiler.quantize import operands
 from onnx_inlay.compiler.quantize.calibration import calibrate

@@ -38,7 +38,7 @@ class Job:
     """To calibrate on. `feeds` then holds only the first few."""
     kept_outputs: Sequence[str] = ()
     """Empty if `model` has all of the source's."""
-    probes: Sequence[Feed] = ()
+    size_feeds: Sequence[Feed] = ()
     """With bounds: a feed at them, a typical one, and some of other lengths."""
     is_seeded: bool = False
     """Have `skeleton`'s random nodes a seed? The artifact is then checked with the same."""

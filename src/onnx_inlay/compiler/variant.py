@@ -1,18 +1,20 @@
 """Compile one variant: search for its recipe, and describe what that gives."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from onnx_inlay.artifact.plan import Hazard, Plan, Verification
-from onnx_inlay.compiler.check import ranges
-from onnx_inlay.compiler.check.conclusion import conclude, lowest
-from onnx_inlay.compiler.check.judge import Verdict
-from onnx_inlay.compiler.check.quantisation_loss import with_quantisation_loss
-from onnx_inlay.compiler.check.scales import ruinous_scales
+from onnx_inlay.compiler.analysis.magnitudes import Range, is_mask, strains, too_large
+from onnx_inlay.compiler.compare.conclusion import conclude, lowest
+from onnx_inlay.compiler.compare.judge import Verdict
+from onnx_inlay.compiler.diagnose.quantisation_loss import with_quantisation_loss
+from onnx_inlay.compiler.diagnose.scales import ruinous_scales
 from onnx_inlay.compiler.emit.node_rows import RuleAdvice
 from onnx_inlay.compiler.emit.plan_builder import Outcome, build_plan
 from onnx_inlay.compiler.partition import reasons
+from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.recipe import Kind, Recipe
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
@@ -27,6 +29,7 @@ from onnx_inlay.feeds.interface import inputs_of
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.targets.abilities import Estimates
+from onnx_inlay.targets.protocol import Arithmetic
 
 
 class Variant(NamedTuple):
@@ -119,7 +122,7 @@ def _warnings(best: Evaluation, left: list[Issue]) -> list[str]:
     graph, cut, evaluator = best.graph, best.cut, best.evaluator
     warnings = [*dict.fromkeys(issue.note for issue in left if issue.note)]
     cure = "pin them with --cpu" if evaluator.policy.rewrite else "drop --no-rewrite"
-    warnings += ranges.warnings(cut, evaluator.baseline.known_ranges, best.target.arithmetic, cure)
+    warnings += _large_values(cut, evaluator.baseline.known_ranges, best.target.arithmetic, cure)
     warnings += reasons.frozen_caches(graph, inputs_of(evaluator.job.model.graph))
     return warnings
 
@@ -155,3 +158,23 @@ def _require_cpu_kernels(best: Evaluation) -> None:
             f"neither the NPU nor the CPU can run part of {best.evaluator.job.source.name}: "
             f"{refusal}. Export that op with another type or opset."
         )
+
+
+def _large_values(
+    cut: Cut, ranges: Mapping[str, Range], arithmetic: Arithmetic, cure: str
+) -> list[str]:
+    """For the large values that no rule cured. Masks are meant to be so."""
+    graph = cut.prepared.graph
+    found = {
+        n: ranges.get(graph.writes[n][0]) for n in strains(graph, cut.on_npu, ranges, arithmetic)
+    }
+    large = {n: each for n, each in found.items() if each and too_large(each, arithmetic)}
+    peaks = {n: each.peak for n, each in large.items() if not is_mask(each, arithmetic)}
+    if not peaks:
+        return []
+    names = cut.prepared.user_nodes(sorted(peaks, key=peaks.__getitem__, reverse=True))
+    others = f" and {len(names) - 1} more" if names[1:] else ""
+    return [
+        f"Values reach {max(peaks.values()):.3g} at {names[0]}{others}, and {arithmetic.name} "
+        f"ends at {arithmetic.largest:g}. Verify with your largest inputs, or {cure}."
+    ]

@@ -10,7 +10,7 @@ import numpy as np
 from onnx_inlay.artifact.overwriting import check_variants
 from onnx_inlay.artifact.plan import Decoding, Plan
 from onnx_inlay.compiler import compilation
-from onnx_inlay.compiler.check import metrics
+from onnx_inlay.compiler.compare import metrics
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.jobs import read_jobs
 from onnx_inlay.compiler.request import Checks, Job, Packaging, Policy

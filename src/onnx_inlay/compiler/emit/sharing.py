@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from onnx_inlay.compiler.check.judge import USABLE, worst
-from onnx_inlay.compiler.check.piece_runner import Inputs, PieceRunner, failure_in
+from onnx_inlay.compiler.compare.judge import USABLE, worst
+from onnx_inlay.compiler.diagnose.piece_runner import Inputs, PieceRunner, failure_in
 from onnx_inlay.compiler.emit.assembly import Part
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.partition.cut import Cut

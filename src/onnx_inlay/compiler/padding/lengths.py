@@ -68,10 +68,15 @@ def at_several_lengths(job: Job, cpu: Cpu) -> Job:
     ]
     feeds = [*job.feeds[:_MOST_GIVEN], *made.values()] or [sample]
     labels = [*job.feed_labels[:_MOST_GIVEN], *made] or ["seeded inputs"]
-    probes = [longest, sample, *made.values(), *more]
+    size_feeds = [longest, sample, *made.values(), *more]
     skeleton = job.skeleton._replace(model=seeded(job.model).SerializeToString())
     return replace(
-        job, skeleton=skeleton, feeds=feeds, feed_labels=labels, probes=probes, is_seeded=True
+        job,
+        skeleton=skeleton,
+        feeds=feeds,
+        feed_labels=labels,
+        size_feeds=size_feeds,
+        is_seeded=True,
     )
 
 

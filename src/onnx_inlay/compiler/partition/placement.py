@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.recipe import Reason
 from onnx_inlay.targets.protocol import Group
 
@@ -24,6 +25,12 @@ class Placement:
     def groups(self, nodes: Iterable[int] | None = None) -> list[Group]:
         """The accepted groups that hold any of these nodes, in execution order."""
         return groups_of(self.accepted, self.accepted if nodes is None else nodes)
+
+    def held_as_floats(self, graph: Graph) -> list[str]:
+        """The values that the target reads or writes as floats. Those in a fusion never exist."""
+        sides = (side for group in self.groups() for side in graph.boundary(group.nodes))
+        floats = (name for side in sides for name in side if graph.values[name].is_float)
+        return [n for n in dict.fromkeys(floats) if not graph.is_qdq(graph.touching(n)[0])]
 
 
 def groups_of(accepted: Mapping[int, Group], nodes: Iterable[int]) -> list[Group]:

@@ -40,7 +40,7 @@ def bounded(job: Job, graph: Graph, provenance: Provenance, cpu: Cpu) -> Bounded
     nodes = {n: (_result_of(n, graph, owners), b) for n, b in job.sizes.bounds if n not in dims}
     labels = [names[0] if names else "" for names in owners]
     try:
-        result, values = cpu.call(_padded, graph, job.probes, Bounds(dims, nodes), labels)
+        result, values = cpu.call(_padded, graph, job.size_feeds, Bounds(dims, nodes), labels)
     except ChildError as error:
         raise InputError(
             f"{job.source.name} cannot be padded to its bounds: {plain_message(error)}. "

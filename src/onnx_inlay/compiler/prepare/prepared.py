@@ -132,11 +132,11 @@ class Preparer:
         graph = Graph(model, entry.folder.parent, values, data["digests"])
         source_nodes = [SourceNode(*node) for node in data["source"]]
         provenance = Provenance(source_nodes, data["origins"], dict(data["folded"]))
-        if not job.probes:
+        if not job.size_feeds:
             notes = data["notes"] + observe_sizes(job, graph, self._cpu)
             return Prepared(graph, provenance, notes + self._count_bodies(graph))
         graph, provenance, held, note = bounded(job, graph, provenance, self._cpu)
-        observe_sizes(replace(job, feeds=[job.probes[1]]), graph, self._cpu)
+        observe_sizes(replace(job, feeds=[job.size_feeds[1]]), graph, self._cpu)
         return Prepared(graph, provenance, [*data["notes"], note, *self._count_bodies(graph)], held)
 
     def _count_bodies(self, graph: Graph) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnx_inlay.compiler.check.masked import real_elements, with_other_padding
+from onnx_inlay.compiler.analysis.masks import real_elements, with_other_padding
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.pieces import giving

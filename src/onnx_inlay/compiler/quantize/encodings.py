@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_inlay.compiler.check.intervals import Interval
+from onnx_inlay.compiler.analysis.intervals import Interval
 from onnx_inlay.compiler.quantize.calibration import Spread
 
 _HEADROOM = 2

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_inlay.compiler.check.intervals import Interval, intervals
+from onnx_inlay.compiler.analysis.intervals import Interval, intervals
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph
@@ -18,8 +18,8 @@ from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.quantize import encodings, operands
 from onnx_inlay.compiler.quantize.calibration import Calibration
 from onnx_inlay.compiler.quantize.encodings import Encoding
-from onnx_inlay.compiler.quantize.needs import Needs
 from onnx_inlay.compiler.quantize.qdq import Layout, qdq_graph
+from onnx_inlay.compiler.quantize.useful_ranges import UsefulRanges
 from onnx_inlay.compiler.quantize.weights import Order, Weights
 from onnx_inlay.compiler.recipe import FLOAT, Precisions
 
@@ -54,7 +54,7 @@ class Quantiser:
         self._fit, self._graph, self._devices = fit, fit.graph, devices
         self._spreads, self.nodes = found.spreads, nodes
         self._weights = Weights(fit.graph, found.moments, devices)
-        self._needs = {bits: Needs(fit.graph, found.spreads, bits) for bits in (8, 16)}
+        self._useful = {bits: UsefulRanges(fit.graph, found.spreads, bits) for bits in (8, 16)}
         self._possible = intervals(fit.graph, {})
         self._encoding = cache(self._choose_encoding)
         self._taken: dict[str, dict[int, _Form]] = {}
@@ -134,7 +134,7 @@ class Quantiser:
         graph, proto = self._graph, self._graph.nodes[node]
         for slot, role in operands.roles(graph, node).items():
             if role == "constant":
-                needed = self._needs[form.activation_bits].of_input(node, slot)
+                needed = self._useful[form.activation_bits].of_input(node, slot)
                 bits = self._bits(node, slot, form, form.constant_bits)
                 yield (
                     slot,
@@ -159,7 +159,7 @@ class Quantiser:
         ends = self._moved(name)
         readers = {graph.nodes[n].op_type for end in ends for n in graph.consumers.get(end, ())}
         may_cut = graph.outputs.isdisjoint(ends) and readers.isdisjoint(_DECIDING)
-        bounds = self._needs[bits].of_value(name), self._possible[name]
+        bounds = self._useful[bits].of_value(name), self._possible[name]
         return encodings.for_activation(self._spreads[name], *bounds, bits, may_cut=may_cut)
 
     def _moved(self, name: str) -> set[str]:

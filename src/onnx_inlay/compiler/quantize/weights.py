@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_inlay.compiler.check.intervals import Interval
+from onnx_inlay.compiler.analysis.intervals import Interval
 from onnx_inlay.compiler.execution import cache
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir.graph import Graph

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_inlay.compiler.check.ranges import Range
+from onnx_inlay.compiler.analysis.magnitudes import Range
 from onnx_inlay.compiler.ir.edits import Edit
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, Graph, Value
 from onnx_inlay.compiler.rewrite import operators

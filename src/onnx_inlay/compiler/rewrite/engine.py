@@ -6,8 +6,8 @@ from functools import reduce
 from itertools import takewhile
 from typing import NamedTuple
 
-from onnx_inlay.compiler.check.baseline import Baseline
-from onnx_inlay.compiler.check.metrics import EXACT
+from onnx_inlay.compiler.compare.baseline import Baseline
+from onnx_inlay.compiler.compare.metrics import EXACT
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir.edits import Change, Edit, Editor
 from onnx_inlay.compiler.ir.graph import Graph

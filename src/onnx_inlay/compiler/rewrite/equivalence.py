@@ -7,11 +7,11 @@ import contextlib
 from collections.abc import Sequence
 from itertools import islice
 
-from onnx_inlay.compiler.check import metrics
-from onnx_inlay.compiler.check.comparer import Comparer
-from onnx_inlay.compiler.check.judge import Marks, score
-from onnx_inlay.compiler.check.metrics import Score
-from onnx_inlay.compiler.check.reference import Reference
+from onnx_inlay.compiler.compare import metrics
+from onnx_inlay.compiler.compare.comparer import Comparer
+from onnx_inlay.compiler.compare.judge import Marks, score
+from onnx_inlay.compiler.compare.metrics import Score
+from onnx_inlay.compiler.compare.reference import Reference
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.edits import Edit, edited

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from onnx_inlay.compiler.check.piece_runner import Inputs, PieceError, PieceRunner, failure_in
+from onnx_inlay.compiler.diagnose.piece_runner import Inputs, PieceError, PieceRunner, failure_in
 from onnx_inlay.compiler.ir.patterns import copies_of, likeness, shrink
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.batches import batches

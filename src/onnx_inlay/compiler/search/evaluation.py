@@ -9,17 +9,17 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple, Self
 
-from onnx_inlay.compiler.check.baseline import Baseline
-from onnx_inlay.compiler.check.conclusion import lowest
-from onnx_inlay.compiler.check.end_to_end import EndToEnd, run_artifact
-from onnx_inlay.compiler.check.intervals import Interval
-from onnx_inlay.compiler.check.judge import Verdict
-from onnx_inlay.compiler.check.noise_model import NoiseModel
-from onnx_inlay.compiler.check.piece_runner import Inputs, PieceError, PieceRunner
-from onnx_inlay.compiler.check.probes import Passed, Probed, Prober
-from onnx_inlay.compiler.check.quantisation_loss import original_outputs
-from onnx_inlay.compiler.check.reference import Reference
-from onnx_inlay.compiler.check.source_run import SourceRun
+from onnx_inlay.compiler.analysis.intervals import Interval
+from onnx_inlay.compiler.compare.baseline import Baseline
+from onnx_inlay.compiler.compare.conclusion import lowest
+from onnx_inlay.compiler.compare.end_to_end import EndToEnd, run_artifact
+from onnx_inlay.compiler.compare.judge import Verdict
+from onnx_inlay.compiler.compare.noise_model import NoiseModel
+from onnx_inlay.compiler.compare.reference import Reference
+from onnx_inlay.compiler.compare.source_run import SourceRun
+from onnx_inlay.compiler.diagnose.piece_runner import Inputs, PieceError, PieceRunner
+from onnx_inlay.compiler.diagnose.probes import Passed, Probed, Prober
+from onnx_inlay.compiler.diagnose.quantisation_loss import original_outputs
 from onnx_inlay.compiler.emit.assembly import Part, assemble
 from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.devices import Devices, Progress
@@ -217,7 +217,7 @@ class Evaluation:
         self.progress("choosing the nodes to verify", 0, 1)
         reference = self.evaluator.baseline.reference(self.graph)
         assert reference is not None
-        if self.evaluator.job.probes:  # the other lengths differ only in their masks
+        if self.evaluator.job.size_feeds:  # the other lengths differ only in their masks
             reference = Reference(self.graph, reference.feeds[:1], self.devices.cpu)
         prober = Prober(self.cut, reference, self.devices, self.evaluator.passed)
         return prober.probe(

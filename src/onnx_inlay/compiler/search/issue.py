@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
-from onnx_inlay.compiler.check.piece_runner import Inputs, PieceError
+from onnx_inlay.compiler.diagnose.piece_runner import Inputs, PieceError
 from onnx_inlay.compiler.recipe import Kind, Names, Reason
 from onnx_inlay.compiler.search.evaluation import Evaluation
 

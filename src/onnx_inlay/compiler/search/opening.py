@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from onnx_inlay.compiler.check.noise_model import NoiseModel
-from onnx_inlay.compiler.check.scales import ruinous_scales
+from onnx_inlay.compiler.compare.noise_model import NoiseModel
+from onnx_inlay.compiler.diagnose.scales import ruinous_scales
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Decision, Move, Recipe, Rewrite

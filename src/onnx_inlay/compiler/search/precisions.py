@@ -7,9 +7,9 @@ from functools import cache
 from statistics import fmean
 from typing import NamedTuple
 
-from onnx_inlay.compiler.check.fidelity import Fidelity, Yardstick
-from onnx_inlay.compiler.check.noise_model import ROUNDING, NoiseModel
-from onnx_inlay.compiler.check.reference import Reference
+from onnx_inlay.compiler.compare.fidelity import Fidelity, Yardstick
+from onnx_inlay.compiler.compare.noise_model import ROUNDING, NoiseModel
+from onnx_inlay.compiler.compare.reference import Reference
 from onnx_inlay.compiler.quantize.layers import layers, shares_of_time
 from onnx_inlay.compiler.quantize.quantiser import Quantiser
 from onnx_inlay.compiler.recipe import FLOAT, Precisions

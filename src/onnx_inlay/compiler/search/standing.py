@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Iterable
 
 from onnx_inlay.artifact.plan import Hazard
-from onnx_inlay.compiler.check.conclusion import lowest
-from onnx_inlay.compiler.check.hazards import overflows
-from onnx_inlay.compiler.check.levels import ruinous_levels
+from onnx_inlay.compiler.compare.conclusion import lowest
+from onnx_inlay.compiler.diagnose.hazards import overflows
+from onnx_inlay.compiler.diagnose.levels import ruinous_levels
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.issue import Issue
 

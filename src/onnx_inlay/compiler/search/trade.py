@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from onnx_inlay.artifact.tradeoffs import KeptWide, Precision, PrecisionTrial
-from onnx_inlay.compiler.check.fidelity import Fidelity
+from onnx_inlay.compiler.compare.fidelity import Fidelity
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.quantize.operands import delicate_nodes

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-from onnx_inlay.compiler.check.intervals import intervals
+from onnx_inlay.compiler.analysis.intervals import intervals
 from onnx_inlay.compiler.rewrite.builder import Builder
 from onnx_inlay.compiler.rewrite.errors import require
 from onnx_inlay.compiler.rewrite.rule import rule

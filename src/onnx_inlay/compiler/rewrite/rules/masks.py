@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from onnx_inlay.compiler.check.ranges import is_mask, too_large
+from onnx_inlay.compiler.analysis.magnitudes import is_mask, too_large
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.rewrite.builder import Builder
 from onnx_inlay.compiler.rewrite.errors import UnfitError, require

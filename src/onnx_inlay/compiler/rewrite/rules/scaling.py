@@ -7,7 +7,7 @@ scaled values, as far as its op allows, and the scale is undone where the values
 import math
 from typing import NamedTuple
 
-from onnx_inlay.compiler.check.ranges import Range, is_mask, range_of, too_large, too_small
+from onnx_inlay.compiler.analysis.magnitudes import Range, is_mask, range_of, too_large, too_small
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.rewrite.builder import Builder
 from onnx_inlay.compiler.rewrite.errors import require

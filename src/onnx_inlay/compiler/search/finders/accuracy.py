@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from onnx_inlay.compiler.check import precision_loss, ranges
-from onnx_inlay.compiler.check.conclusion import lowest
-from onnx_inlay.compiler.check.judge import UNHARMED, Verdict
-from onnx_inlay.compiler.check.noise_model import KERNELS
-from onnx_inlay.compiler.check.piece_runner import Inputs, Parts
-from onnx_inlay.compiler.check.probes import Part
+from onnx_inlay.compiler.compare.conclusion import lowest
+from onnx_inlay.compiler.compare.judge import UNHARMED, Verdict
+from onnx_inlay.compiler.compare.noise_model import KERNELS
+from onnx_inlay.compiler.diagnose import precision_loss
+from onnx_inlay.compiler.diagnose.piece_runner import Inputs, Parts
+from onnx_inlay.compiler.diagnose.probes import Part
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.search.evaluation import Evaluation
@@ -46,7 +46,7 @@ def lost_precision(evaluation: Evaluation) -> Iterator[Issue]:
     harmed = not all(UNHARMED.met_by(verdict.score) for verdict in verdicts)
     if harmed and (ruined or not all(verdict.is_right for verdict in verdicts)):
         evaluation.progress("finding where precision is lost", 0, 1)
-        floats = ranges.held_as_floats(graph, evaluation.cut.placement)
+        floats = evaluation.cut.placement.held_as_floats(graph)
         found = evaluation.evaluator.baseline.ranges(graph, floats)
         end, on_npu = evaluation.end_to_end, evaluation.cut.on_npu
         for sets, why in precision_loss.losses(end, on_npu, ruined, found):

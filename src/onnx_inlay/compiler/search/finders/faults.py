@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from onnx_inlay.compiler.check.end_to_end import shortfall
-from onnx_inlay.compiler.check.judge import UNHARMED, Marks
-from onnx_inlay.compiler.check.metrics import MISMATCH, Score
-from onnx_inlay.compiler.check.piece_runner import (
+from onnx_inlay.compiler.compare.end_to_end import shortfall
+from onnx_inlay.compiler.compare.judge import UNHARMED, Marks
+from onnx_inlay.compiler.compare.metrics import MISMATCH, Score
+from onnx_inlay.compiler.diagnose.piece_runner import (
     Inputs,
     Parts,
     PieceError,
     PieceRunner,
     failure_in,
 )
-from onnx_inlay.compiler.check.precision_loss import WORTHWHILE
+from onnx_inlay.compiler.diagnose.precision_loss import WORTHWHILE
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.search.bisection import failing
 from onnx_inlay.compiler.search.evaluation import Evaluation

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from onnx_inlay.compiler.check import hazards
+from onnx_inlay.compiler.diagnose import hazards
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.issue import Issue, Price, unchanged
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from onnx_inlay.compiler.check import ranges
-from onnx_inlay.compiler.check.piece_runner import PieceError
+from onnx_inlay.compiler.analysis import magnitudes
+from onnx_inlay.compiler.diagnose.piece_runner import PieceError
 from onnx_inlay.compiler.ir.costs import contracts, total_macs
 from onnx_inlay.compiler.ir.pieces import side_by_side
 from onnx_inlay.compiler.partition import reasons
@@ -58,8 +58,8 @@ def strained_ranges(evaluation: Evaluation) -> Iterator[Issue]:
     graph, placement, evaluator = evaluation.graph, evaluation.cut.placement, evaluation.evaluator
     if not (evaluator.checks.verify or evaluator.job.feeds or evaluator.job.borrowed):
         return  # nothing else would run the model
-    found = evaluator.baseline.ranges(graph, ranges.held_as_floats(graph, placement))
-    strains = ranges.strains(graph, placement.accepted, found, evaluation.target.arithmetic)
+    found = evaluator.baseline.ranges(graph, placement.held_as_floats(graph))
+    strains = magnitudes.strains(graph, placement.accepted, found, evaluation.target.arithmetic)
     places = [graph.names([node]) for node in strains]
     for why in dict.fromkeys(strains.values()):
         alike = [place for place, own in zip(places, strains.values(), strict=True) if own == why]

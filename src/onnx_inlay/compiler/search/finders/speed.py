@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
-from onnx_inlay.compiler.check.conclusion import lowest
+from onnx_inlay.compiler.compare.conclusion import lowest
 from onnx_inlay.compiler.recipe import Names, Rewrite
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.issue import Issue, Price, Severity

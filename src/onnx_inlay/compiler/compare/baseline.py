@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 
-from onnx_inlay.compiler.check.intervals import Interval, intervals
-from onnx_inlay.compiler.check.ranges import Range, range_of, widest
-from onnx_inlay.compiler.check.reference import Reference
-from onnx_inlay.compiler.check.source_run import SourceRun, UnverifiableError
+from onnx_inlay.compiler.analysis.intervals import Interval, intervals
+from onnx_inlay.compiler.analysis.magnitudes import Range, range_of, widest
+from onnx_inlay.compiler.compare.reference import Reference
+from onnx_inlay.compiler.compare.source_run import SourceRun, UnverifiableError
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.devices import Progress
 from onnx_inlay.compiler.ir.graph import Graph

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_inlay.compiler.check.ranges import Range
+from onnx_inlay.compiler.analysis.magnitudes import Range
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.feeds.roles import scalar

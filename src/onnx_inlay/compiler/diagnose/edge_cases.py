@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnx_inlay.compiler.check import hazards, ties
-from onnx_inlay.compiler.check.hazards import Intervals
-from onnx_inlay.compiler.check.judge import Verdict
-from onnx_inlay.compiler.check.piece_runner import Inputs, Parts, PieceError
-from onnx_inlay.compiler.check.ranges import HEADROOM
-from onnx_inlay.compiler.check.reference import Reference
+from onnx_inlay.compiler.analysis.magnitudes import HEADROOM
+from onnx_inlay.compiler.compare import ties
+from onnx_inlay.compiler.compare.judge import Verdict
+from onnx_inlay.compiler.compare.reference import Reference
+from onnx_inlay.compiler.diagnose import hazards
+from onnx_inlay.compiler.diagnose.hazards import Intervals
+from onnx_inlay.compiler.diagnose.piece_runner import Inputs, Parts, PieceError
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.costs import contracts, total_macs

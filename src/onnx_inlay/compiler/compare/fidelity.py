@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnx_inlay.compiler.check import metrics
-from onnx_inlay.compiler.check.comparer import whole_model
-from onnx_inlay.compiler.check.judge import score
-from onnx_inlay.compiler.check.masked import real_elements, with_other_padding
-from onnx_inlay.compiler.check.metrics import Score
-from onnx_inlay.compiler.check.reference import Reference
+from onnx_inlay.compiler.analysis.masks import real_elements, with_other_padding
+from onnx_inlay.compiler.compare import metrics
+from onnx_inlay.compiler.compare.comparer import whole_model
+from onnx_inlay.compiler.compare.judge import score
+from onnx_inlay.compiler.compare.metrics import Score
+from onnx_inlay.compiler.compare.reference import Reference
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.request import Job

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import NamedTuple
 
-from onnx_inlay.compiler.check.edge_cases import EdgeCase, edge_cases
-from onnx_inlay.compiler.check.hazards import Intervals
-from onnx_inlay.compiler.check.judge import Verdict
-from onnx_inlay.compiler.check.piece_runner import Inputs, Parts, PieceError, PieceRunner
-from onnx_inlay.compiler.check.reference import Reference
+from onnx_inlay.compiler.compare.judge import Verdict
+from onnx_inlay.compiler.compare.reference import Reference
+from onnx_inlay.compiler.diagnose.edge_cases import EdgeCase, edge_cases
+from onnx_inlay.compiler.diagnose.hazards import Intervals
+from onnx_inlay.compiler.diagnose.piece_runner import Inputs, Parts, PieceError, PieceRunner
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.costs import total_macs

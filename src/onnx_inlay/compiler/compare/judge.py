@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from onnx_inlay.compiler.check import metrics
-from onnx_inlay.compiler.check.comparer import Comparer
-from onnx_inlay.compiler.check.metrics import Score
-from onnx_inlay.compiler.check.noise_model import KERNELS, PROVOKING, ROUNDING, Noise
+from onnx_inlay.compiler.compare import metrics
+from onnx_inlay.compiler.compare.comparer import Comparer
+from onnx_inlay.compiler.compare.metrics import Score
+from onnx_inlay.compiler.compare.noise_model import KERNELS, PROVOKING, ROUNDING, Noise
 from onnx_inlay.ort.sessions import Feed
 
 Results = tuple[Sequence[Feed], Sequence[Feed]]

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import partial
 from itertools import chain
 
-from onnx_inlay.compiler.check.end_to_end import EndToEnd
-from onnx_inlay.compiler.check.judge import UNHARMED, USABLE
-from onnx_inlay.compiler.check.metrics import Score
-from onnx_inlay.compiler.check.piece_runner import Parts
-from onnx_inlay.compiler.check.ranges import Range
+from onnx_inlay.compiler.analysis.magnitudes import Range
+from onnx_inlay.compiler.compare.end_to_end import EndToEnd
+from onnx_inlay.compiler.compare.judge import UNHARMED, USABLE
+from onnx_inlay.compiler.compare.metrics import Score
+from onnx_inlay.compiler.diagnose.piece_runner import Parts
 from onnx_inlay.compiler.ir.costs import contracts
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.partition import reasons

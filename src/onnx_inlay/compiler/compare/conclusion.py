@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from onnx_inlay.artifact.plan import OutputCheck, Verification
-from onnx_inlay.compiler.check.end_to_end import EndToEnd, shortfall
-from onnx_inlay.compiler.check.fidelity import Fidelity
-from onnx_inlay.compiler.check.judge import CLEAN, USABLE, Verdict
-from onnx_inlay.compiler.check.metrics import BROKEN, Score
+from onnx_inlay.compiler.compare.end_to_end import EndToEnd, shortfall
+from onnx_inlay.compiler.compare.fidelity import Fidelity
+from onnx_inlay.compiler.compare.judge import CLEAN, USABLE, Verdict
+from onnx_inlay.compiler.compare.metrics import BROKEN, Score
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.request import Checks
 from onnx_inlay.ort.sessions import Feed

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from onnx_inlay.compiler.check import metrics
-from onnx_inlay.compiler.check.comparer import whole_model
-from onnx_inlay.compiler.check.judge import Outcome, Verdict, judge, score
-from onnx_inlay.compiler.check.metrics import MISMATCH, Score
-from onnx_inlay.compiler.check.noise_model import ROUNDING, Noise, NoiseModel
-from onnx_inlay.compiler.check.reference import Reference
-from onnx_inlay.compiler.check.source_run import SourceRun
+from onnx_inlay.compiler.compare import metrics
+from onnx_inlay.compiler.compare.comparer import whole_model
+from onnx_inlay.compiler.compare.judge import Outcome, Verdict, judge, score
+from onnx_inlay.compiler.compare.metrics import MISMATCH, Score
+from onnx_inlay.compiler.compare.noise_model import ROUNDING, Noise, NoiseModel
+from onnx_inlay.compiler.compare.reference import Reference
+from onnx_inlay.compiler.compare.source_run import SourceRun
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.formats.source import Source
 from onnx_inlay.isolation import ChildError

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
-from onnx_inlay.compiler.check.noise_model import Noise, NoiseModel
+from onnx_inlay.compiler.compare.noise_model import Noise, NoiseModel
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.pieces import Piece, giving

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from onnx_inlay.compiler.check.comparer import whole_model
-from onnx_inlay.compiler.check.edge_cases import is_a_count
-from onnx_inlay.compiler.check.end_to_end import EndToEnd
-from onnx_inlay.compiler.check.intervals import MARGIN
-from onnx_inlay.compiler.check.judge import USABLE
-from onnx_inlay.compiler.check.noise_model import KERNELS
-from onnx_inlay.compiler.check.reference import Reference
+from onnx_inlay.compiler.analysis.intervals import MARGIN
+from onnx_inlay.compiler.compare.comparer import whole_model
+from onnx_inlay.compiler.compare.end_to_end import EndToEnd
+from onnx_inlay.compiler.compare.judge import USABLE
+from onnx_inlay.compiler.compare.noise_model import KERNELS
+from onnx_inlay.compiler.compare.reference import Reference
+from onnx_inlay.compiler.diagnose.edge_cases import is_a_count
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.feeds.roles import Roles
 from onnx_inlay.isolation import ChildError

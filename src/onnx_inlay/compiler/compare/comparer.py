@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx_inlay.compiler.check import metrics, ties
-from onnx_inlay.compiler.check.metrics import MISMATCH, Score
+from onnx_inlay.compiler.compare import metrics, ties
+from onnx_inlay.compiler.compare.metrics import MISMATCH, Score
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.costs import contracts
 from onnx_inlay.compiler.ir.graph import QUANTISE, Graph

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from onnx_inlay.artifact.plan import ErrorGrowth, OutputLoss, QuantisationLoss, Verification
-from onnx_inlay.compiler.check import metrics
-from onnx_inlay.compiler.check.fidelity import Yardstick
-from onnx_inlay.compiler.check.masked import real_elements, with_other_padding
-from onnx_inlay.compiler.check.source_run import SourceRun
+from onnx_inlay.compiler.analysis.masks import real_elements, with_other_padding
+from onnx_inlay.compiler.compare import metrics
+from onnx_inlay.compiler.compare.fidelity import Yardstick
+from onnx_inlay.compiler.compare.source_run import SourceRun
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir import ops

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from onnx_inlay.compiler.check.intervals import Interval
-from onnx_inlay.compiler.check.piece_runner import Inputs
-from onnx_inlay.compiler.check.ranges import Range
-from onnx_inlay.compiler.check.reference import Reference
+from onnx_inlay.compiler.analysis.intervals import Interval
+from onnx_inlay.compiler.analysis.magnitudes import Range
+from onnx_inlay.compiler.compare.reference import Reference
+from onnx_inlay.compiler.diagnose.piece_runner import Inputs
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.costs import contracts
 from onnx_inlay.compiler.ir.graph import Graph

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnx_inlay.compiler.check.intervals import Interval
+from onnx_inlay.compiler.analysis.intervals import Interval
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.quantize import operands
@@ -28,7 +28,7 @@ _SELECTING = ops.REARRANGES | ops.family("Concat Max Min Where")
 _MAXIMA = ops.family("GlobalMaxPool MaxPool ReduceMax")
 
 
-class Needs:
+class UsefulRanges:
     def __init__(self, graph: Graph, spreads: Mapping[str, Spread], bits: int) -> None:
         self._graph, self._spreads, self._bits = graph, spreads, bits
         self._of_values: dict[str, Interval] = {}

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from onnx_inlay.compiler.check.comparer import Comparer
-from onnx_inlay.compiler.check.judge import CLEAN, Verdict, judge, worst
-from onnx_inlay.compiler.check.metrics import BROKEN, Score
-from onnx_inlay.compiler.check.noise_model import Noise, NoiseModel
-from onnx_inlay.compiler.check.ranges import range_of
+from onnx_inlay.compiler.analysis.magnitudes import range_of
+from onnx_inlay.compiler.compare.comparer import Comparer
+from onnx_inlay.compiler.compare.judge import CLEAN, Verdict, judge, worst
+from onnx_inlay.compiler.compare.metrics import BROKEN, Score
+from onnx_inlay.compiler.compare.noise_model import Noise, NoiseModel
 from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir.pieces import Piece, giving, side_by_side

@@ -8,8 +8,6 @@ import numpy as np
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.patterns import kind_of
-from onnx_inlay.compiler.partition.cut import Cut
-from onnx_inlay.compiler.partition.placement import Placement
 from onnx_inlay.feeds.roles import scalar
 from onnx_inlay.targets.protocol import Arithmetic
 
@@ -44,13 +42,6 @@ def widest(ranges: Sequence[Range]) -> Range:
     return Range(min(lows), max(highs), min(quietest_rows))
 
 
-def held_as_floats(graph: Graph, placement: Placement) -> list[str]:
-    """The values that the target reads or writes as floats. Those inside a fusion never exist."""
-    sides = (side for group in placement.groups() for side in graph.boundary(group.nodes))
-    floats = (name for side in sides for name in side if graph.values[name].is_float)
-    return [n for n in dict.fromkeys(floats) if not graph.is_qdq(graph.touching(n)[0])]
-
-
 def too_large(found: Range, arithmetic: Arithmetic) -> bool:
     return found.peak > arithmetic.largest / HEADROOM
 
@@ -74,24 +65,6 @@ def strains(
     for node in (node for node, kind in squares.items() if kind in strained and not whys[node]):
         whys[node] = f"the same squares strain {arithmetic.name} elsewhere in the model"
     return {node: why for node, why in whys.items() if why}
-
-
-def warnings(cut: Cut, ranges: Mapping[str, Range], arithmetic: Arithmetic, cure: str) -> list[str]:
-    """For the large values that no rule cured. Masks are meant to be so."""
-    graph = cut.prepared.graph
-    found = {
-        n: ranges.get(graph.writes[n][0]) for n in strains(graph, cut.on_npu, ranges, arithmetic)
-    }
-    large = {n: each for n, each in found.items() if each and too_large(each, arithmetic)}
-    peaks = {n: each.peak for n, each in large.items() if not is_mask(each, arithmetic)}
-    if not peaks:
-        return []
-    names = cut.prepared.user_nodes(sorted(peaks, key=peaks.__getitem__, reverse=True))
-    others = f" and {len(names) - 1} more" if names[1:] else ""
-    return [
-        f"Values reach {max(peaks.values()):.3g} at {names[0]}{others}, and {arithmetic.name} "
-        f"ends at {arithmetic.largest:g}. Verify with your largest inputs, or {cure}."
-    ]
 
 
 def _strain(

@@ -1,0 +1,1 @@
+"""Which nodes are to blame for a wrong result, and which inputs would show one."""
