@@ -93,6 +93,17 @@ def test_a_growing_cache_is_one_partition_at_every_position(tmp_path):
         inlay.InferenceSession(artifact).run(None, feed(9))
 
 
+def test_an_output_that_an_exporter_left_symbolic_gets_its_fixed_shape(tmp_path):
+    net = Net()
+    x = net.input((1, 5, WIDTH), declared=(1, "length", WIDTH))
+    rows = net.Reshape(x, net.Shape(x))
+    model = net.model(pooled := net.ReduceMean(rows, ints(1), keepdims=0))
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(pooled, 1, ["a", "b"]))
+    onnx.save(model, tmp_path / "model.onnx")
+    session, _ = padded(tmp_path / "model.onnx", net.feed, length=6)
+    assert session.get_outputs()[0].shape == [1, WIDTH]
+
+
 def test_stock_fails_beyond_the_bound(tmp_path):
     session, _ = padded(*free_model(tmp_path, [STEPS["ReduceMean"]]), length=6)
     with pytest.raises(Exception, match="length is over its bound of 6"):

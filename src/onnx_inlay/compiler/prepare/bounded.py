@@ -8,7 +8,7 @@ from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.graph import Graph, Value
 from onnx_inlay.compiler.ir.provenance import Provenance
 from onnx_inlay.compiler.padding.padder import Bounds, PaddedModel, pad
-from onnx_inlay.compiler.prepare.shapes import infer_values
+from onnx_inlay.compiler.prepare.shapes import declare_outputs, forget_output_shapes
 from onnx_inlay.compiler.recipe import Reason
 from onnx_inlay.compiler.request import Job
 from onnx_inlay.errors import InputError, ModelError
@@ -62,7 +62,8 @@ def _padded(
     graph: Graph, feeds: Sequence[Feed], bounds: Bounds, labels: Sequence[str]
 ) -> tuple[PaddedModel, dict[str, Value]]:
     result = pad(graph, feeds, bounds, labels)
-    return result, infer_values(result.model, graph.folder)
+    declared = forget_output_shapes(result.model.graph)
+    return result, declare_outputs(result.model, graph.folder, declared)
 
 
 def _result_of(name: str, graph: Graph, owners: Sequence[Sequence[str]]) -> str:

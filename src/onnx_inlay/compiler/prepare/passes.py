@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx_inlay.compiler.ir import order
-from onnx_inlay.compiler.ir.graph import Graph, Value
+from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.prepare import constants, labels, shapes, weights
 from onnx_inlay.compiler.prepare.optimise import optimised
 from onnx_inlay.compiler.prepare.tracing import trace
@@ -16,7 +16,7 @@ from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import byte_size
 from onnx_inlay.formats.names import name_uniquely
 from onnx_inlay.formats.outline import SMALLEST_WEIGHT
-from onnx_inlay.formats.schema import GraphProto, ModelProto, Shape, TensorProto
+from onnx_inlay.formats.schema import GraphProto, ModelProto, TensorProto
 from onnx_inlay.formats.source import Skeleton, Source
 from onnx_inlay.formats.writer import write_weights
 from onnx_inlay.ort.errors import explain_refusal, is_ort_error, plain_message
@@ -63,10 +63,7 @@ def write_prepared(
         raise InputError(f"{source.name} cannot take {given}: {refusal}. Give other dimensions.")
     source_nodes = labels.label(model)
     labelled = GraphProto.FromString(model.graph.SerializeToString())
-    declared = [schema.shape_of(value) for value in model.graph.output]
-    for value in model.graph.output:  # exporters often leave the sizes of their sample input here
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
+    declared = shapes.forget_output_shapes(model.graph)
     if as_written is None:
         _adopt(model, optimised(model, skeleton.folder, folder))
     else:
@@ -79,9 +76,7 @@ def write_prepared(
     labels.restore_in_bodies(model.graph, source_nodes)
     name_uniquely(model.graph)  # a recipe refers to nodes by name
     constants.fold(model, folder, bake)
-    values = shapes.infer_values(model, folder)
-    if _restore_outputs(model.graph, declared, values):
-        values = shapes.infer_values(model, folder)
+    values = shapes.declare_outputs(model, folder, declared)
     tensors = model.graph.initializer
     contents = {t.name: weights.content_digest(t, folder) for t in tensors if t.external_data}
     digests = {tensor.name: _digest(tensor, contents.get(tensor.name)) for tensor in tensors}
@@ -129,22 +124,6 @@ def _fix_sizes(graph: GraphProto, sizes: Sizes) -> None:
                 dim.dim_value = sizes.named[dim.dim_param]
             elif dim.dim_value < 0:
                 dim.ClearField("dim_value")
-
-
-def _restore_outputs(
-    graph: GraphProto, declared: Sequence[Shape | None], values: Mapping[str, Value]
-) -> bool:
-    """Give each output its inferred sizes, and declared ones for the rest. Were any needed?"""
-    for output, shape in zip(graph.output, declared, strict=True):
-        value = values[output.name]
-        if value.shape is not None and (shape is None or len(shape) != len(value.shape)):
-            shape = value.shape
-        elif value.shape is not None and shape is not None:
-            pairs = zip(value.shape, shape, strict=True)
-            shape = tuple(found if isinstance(found, int) else said for found, said in pairs)
-        if value.element:
-            output.type.CopyFrom(schema.tensor_info(output.name, value.element, shape).type)
-    return not all(values[output.name].fixed for output in graph.output)
 
 
 def _adopt(model: ModelProto, result: ModelProto) -> None:

@@ -1,5 +1,6 @@
 """Learn every value's type and shape from ONNX Runtime. ONNX's inference stops at contrib ops."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from onnx_inlay.compiler.ir import loops
 from onnx_inlay.compiler.ir.graph import Value
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS
-from onnx_inlay.formats.schema import ModelProto
+from onnx_inlay.formats.schema import GraphProto, ModelProto, Shape
 from onnx_inlay.ort.sessions import literal_options
 
 _RANK = "/inlay_rank"
@@ -63,5 +64,33 @@ def infer_values(model: ModelProto, folder: Path) -> dict[str, Value]:
     return values
 
 
-def _shape(sizes: list[int | str | None]) -> schema.Shape:
+def forget_output_shapes(graph: GraphProto) -> list[Shape | None]:
+    """Clear the outputs' shapes, and return them. Exporters often leave their sample's there."""
+    declared = [schema.shape_of(value) for value in graph.output]
+    for value in graph.output:
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    return declared
+
+
+def declare_outputs(
+    model: ModelProto, folder: Path, declared: Sequence[Shape | None]
+) -> dict[str, Value]:
+    """Give each output its inferred sizes, and declared ones for the rest. Return all values."""
+    values = infer_values(model, folder)
+    for output, shape in zip(model.graph.output, declared, strict=True):
+        value = values[output.name]
+        if value.shape is not None and (shape is None or len(shape) != len(value.shape)):
+            shape = value.shape
+        elif value.shape is not None and shape is not None:
+            pairs = zip(value.shape, shape, strict=True)
+            shape = tuple(found if isinstance(found, int) else said for found, said in pairs)
+        if value.element:
+            output.type.CopyFrom(schema.tensor_info(output.name, value.element, shape).type)
+    if all(values[output.name].fixed for output in model.graph.output):
+        return values
+    return infer_values(model, folder)
+
+
+def _shape(sizes: list[int | str | None]) -> Shape:
     return tuple(None if size in (-1, "") else size for size in sizes)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 from onnx_inlay.compiler.execution.cpu import Cpu
-from onnx_inlay.compiler.prepare.shapes import infer_values
+from onnx_inlay.compiler.prepare.shapes import forget_output_shapes, infer_values
 from onnx_inlay.compiler.request import Job
 from onnx_inlay.feeds.limits import check_value_size
 from onnx_inlay.formats import schema
@@ -37,6 +37,4 @@ def _declare(graph: GraphProto, shapes: Mapping[str, Shape | None]) -> None:
         if shape := shapes.get(value.name):
             value.CopyFrom(schema.tensor_info(value.name, value.type.tensor_type.elem_type, shape))
     del graph.value_info[:]
-    for value in graph.output:
-        if value.type.HasField("tensor_type"):
-            value.type.tensor_type.ClearField("shape")
+    forget_output_shapes(graph)
