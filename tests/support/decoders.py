@@ -63,7 +63,7 @@ def write_decoder(folder):
     model = {"type": "llama", "context_length": LONGEST, "decoder": decoder, **tokens}
     search = {"max_length": LONGEST, "past_present_share_buffer": True}
     (folder / "genai_config.json").write_text(json.dumps({"model": model, "search": search}))
-    letters = {chr(32 + index): index for index in range(VOCABULARY)}
+    letters = {chr(32 + index): index for index in range(VOCABULARY - 1)}  # one to pad with
     tokenizer = {"version": "1.0", "model": {"type": "BPE", "vocab": letters, "merges": []}}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     assert Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -1,4 +1,4 @@
-"""Questions about a decoder's graph, which is asked before the compiler has prepared it."""
+"""Questions about a decoder's graph, which are asked before the compiler has prepared it."""
 
 import math
 from collections.abc import Iterable

@@ -11,6 +11,7 @@ from onnx_inlay.formats.schema import GraphProto, make_node, make_tensor, tensor
 from onnx_inlay.formats.source import Source
 from onnx_inlay.formats.writer import write_weights
 from onnx_inlay.llm.config import CONTEXT, LAST_POSITION, Decoder
+from onnx_inlay.llm.length_switches import refuse_length_switches
 from onnx_inlay.llm.pruned_head import score_every_token
 
 TOKENS = "tokens"
@@ -37,6 +38,7 @@ def write_static(decoder: Decoder, path: Path) -> None:
             f"{source.name} is not a decoder with one GroupQueryAttention and one cache for each "
             "layer. Build it with genai's model builder, with `-e cpu`."
         )
+    refuse_length_switches(graph, decoder)
     for node in attentions:
         node.input[_LAST_INPUT], node.input[_CONTEXT_INPUT] = "inlay/last", "inlay/context"
     keep_every_position(graph)
