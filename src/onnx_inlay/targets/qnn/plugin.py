@@ -86,7 +86,9 @@ def is_newer_than_tested() -> bool:
 
 def may_read(option: str) -> bool:
     """The plugin cannot list its options, but its library holds each key as a C string."""
-    return b"\0%b\0" % os.fsencode(option) in Path(package().get_library_path()).read_bytes()
+    library, key = Path(package().get_library_path()).read_bytes(), os.fsencode(option)
+    # The linker stores a key as the tail of a longer string if it can, such as of "qnn.<key>".
+    return any(before + key + b"\0" in library for before in (b"\0", b"."))
 
 
 def add_provider(options: Any, settings: Mapping[str, str]) -> None:

@@ -10,11 +10,20 @@ from onnx_inlay.targets.qnn import plugin
 SPILL_FILL = "enable_htp_spill_fill_buffer"
 SHARED_MEMORY = "enable_htp_shared_memory_allocator"
 DEFAULTS = {"htp_graph_finalization_optimization_mode": "3", SPILL_FILL: "1"}
+OP_PACKAGES = "op_packages"
+_ONLY_AT_LOAD = "enable_vtcm_backup_buffer_sharing", "htp_share_resource_optimization"
+"""They create a context from its binary, and there is none before it is built."""
+_NOT_EMULATED = (*_ONLY_AT_LOAD, "htp_reused_io_limit_mb")
 _AT_LOAD = (
+    *_NOT_EMULATED,
+    "device_id",
+    "disable_file_mapped_weights",
     "htp_performance_mode",
     "qnn_context_priority",
     "rpc_control_latency",
+    "skip_qnn_version_check",
     "vtcm_mb",
+    OP_PACKAGES,
     SHARED_MEMORY,
 )
 _HTP_ONLY, _TRACED = "Artifacts are for the HTP back end", "The compiler reads the trace itself"
@@ -77,7 +86,7 @@ _TEXTS = (
     "dump_qnn_ep_input_graph_dir",
     "dump_qnn_ir_dlc_dir",
     "json_qnn_graph_dir",
-    "op_packages",
+    OP_PACKAGES,
     "profiling_file_path",
     "qnn_ir_backend_path",
 )
@@ -121,5 +130,25 @@ def _check_value(name: str, value: str) -> None:
         )
 
 
+def at_build(options: Mapping[str, str]) -> dict[str, str]:
+    """Leave out the options with which nothing can be built."""
+    return {name: value for name, value in options.items() if name not in _ONLY_AT_LOAD}
+
+
+def emulated(options: Mapping[str, str]) -> dict[str, str]:
+    """Leave out the options with which the emulator loads nothing."""
+    return {name: value for name, value in options.items() if name not in _NOT_EMULATED}
+
+
 def at_load(options: Mapping[str, str]) -> dict[str, str]:
+    """Pick the options that act when a context is loaded, and so are not built into it."""
     return {name: value for name, value in options.items() if name in _AT_LOAD}
+
+
+def require_libraries(recorded: Mapping[str, str], given: Mapping[str, str]) -> None:
+    """Raise unless the caller names the op packages: a file must not choose a library to load."""
+    if recorded.get(OP_PACKAGES) and OP_PACKAGES not in given:
+        raise InputError(
+            f"the artifact was built with the libraries {recorded[OP_PACKAGES]!r}, which are "
+            f"loaded only if you name them. Give the session the provider option {OP_PACKAGES}."
+        )

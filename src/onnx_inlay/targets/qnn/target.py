@@ -74,12 +74,14 @@ class Qnn:
         self._chip = find_chip(soc)
         self.soc = self._chip.name
         self.options = provider_options.checked(options or {})
+        self._is_recorded = False
 
     @classmethod
     def recorded(cls, soc: str, options: Mapping[str, str]) -> Self:
         """Make the target that an artifact records. Its options were checked when it was built."""
         target = cls(soc)
         target.options = provider_options.with_defaults(options)
+        target._is_recorded = True
         return target
 
     def __repr__(self) -> str:
@@ -149,9 +151,15 @@ class Qnn:
             raise TargetError(self._cannot_start("it refuses even a quantised Add"))
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             self.build(Skeleton(trial, Path(folder)), built := Path(folder, "trial.onnx"))
-            try:
-                self.run(built, [{"x": np.zeros(trial_models.SHAPE, np.uint8)}])
-            except Exception:
+            feed = {"x": np.zeros(trial_models.SHAPE, np.uint8)}
+            if failure := self._failure_to_run(built, feed):
+                # An option must not pass for a host that cannot run, where nothing is verified.
+                plain = Qnn(self._chip.number)
+                if self.options != plain.options and not plain._failure_to_run(built, feed):
+                    raise TargetError(
+                        f"the QNN plugin runs nothing as {self!r}: {failure}. Drop or correct "
+                        "the options, as it runs without them."
+                    )
                 return "compile-only"
         return "npu" if self.on_a_device() else "emulator"
 
@@ -245,7 +253,13 @@ class Qnn:
         return run_feeds(self.open(model), feeds)
 
     def attach(self, options: Any, asked: ProviderOptions) -> None:
-        plugin.add_provider(options, {**self._for_loading(), **asked.get(plugin.PROVIDER, {})})
+        given = asked.get(plugin.PROVIDER, {})
+        if self._is_recorded:
+            provider_options.require_libraries(self.options, given)
+        own = self._for_loading()
+        if not self.on_a_device():
+            own = provider_options.emulated(own)
+        plugin.add_provider(options, {**own, **given})
 
     def _for_loading(self) -> dict[str, str]:
         return {"soc_model": str(self._chip.number), **provider_options.at_load(self.options)}
@@ -258,7 +272,8 @@ class Qnn:
             )
         # By default the plugin hands a graph's outer Q and DQ nodes back, which splits units.
         settings["offload_graph_io_quantization"] = "0"
-        self.attach(options, {plugin.PROVIDER: self.options | settings})
+        own = provider_options.at_build(self._for_loading() | self.options)
+        plugin.add_provider(options, own | settings)
         return options
 
     @contextlib.contextmanager
@@ -274,6 +289,13 @@ class Qnn:
         options.add_session_config_entry("ep.context_model_external_initializers_file_name", "cpu")
         with contextlib.chdir(piece.folder):
             yield options
+
+    def _failure_to_run(self, model: Path, feed: Feed) -> str | None:
+        try:
+            self.run(model, [feed])
+        except Exception as error:
+            return plain_message(error)
+        return None
 
     def _takes(self, model: bytes) -> bool:
         return any(group.refusal is None for group in self.survey(Skeleton(model, Path())))
