@@ -77,13 +77,13 @@ def open_feeds(inputs: Inputs | None, declared: Sequence[Input], constants: Feed
     return feeds
 
 
-def given_feeds(path: Path, declared: Sequence[Input], constants: Feed) -> list[Given]:
+def read_one_feed(path: Path, declared: Sequence[Input]) -> Given:
     """Read the one feed at `path`, with its data, for a single run."""
-    paths = feed_paths(path, _fed_names(declared, constants))
+    paths = feed_paths(path, _fed_names(declared, {}))
     if len(paths) > 1:
         raise InputError(f"{path} holds {len(paths):,} feeds. Give one of them.")
-    one = _from_file(paths[0], declared, constants)
-    return [one._replace(feed=one.read())]
+    one = _from_file(paths[0], declared, {})
+    return one._replace(feed=one.read())
 
 
 def evenly_spread(items: Sequence[_T], most: int) -> list[_T]:

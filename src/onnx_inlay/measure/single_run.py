@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx_inlay.artifact.manifest import MANIFEST_KEY, Manifest
 from onnx_inlay.errors import InputError
-from onnx_inlay.feeds.given import given_feeds
+from onnx_inlay.feeds.given import read_one_feed
 from onnx_inlay.feeds.interface import Input, inputs_of, show_shape
 from onnx_inlay.feeds.seeded import candidate_feeds
 from onnx_inlay.formats import schema
@@ -33,9 +33,7 @@ def run(model: Path, inputs: Path | None) -> Run:
     candidates: Iterator[tuple[str, Feed]] = candidate_feeds(proto, {})
     notes: list[str] = []
     if inputs:
-        (label, feed, notes, _), *others = given_feeds(inputs, _of_any_size(source, proto), {})
-        if others:
-            raise InputError(f"{inputs} holds {1 + len(others)} feeds. Give one of them.")
+        label, feed, notes, _ = read_one_feed(inputs, _of_any_size(source, proto))
         candidates = iter([(label, feed)])
     session = InferenceSession(model, quiet_options(), enable_fallback=False)
     failures = []

@@ -9,7 +9,7 @@ from onnx_inlay.compiler.request import Job
 from onnx_inlay.feeds.limits import check_value_size
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import bits
-from onnx_inlay.formats.schema import GraphProto, Shape
+from onnx_inlay.formats.schema import GraphProto, NodeProto, Shape, TypeProto
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import ChildError
 
@@ -25,10 +25,29 @@ def _check(skeleton: Skeleton, shapes: Mapping[str, Shape | None]) -> None:
     model = schema.parse(skeleton.model)
     _declare(model.graph, shapes)
     values = infer_values(model, skeleton.folder)
+    types = {
+        name: schema.tensor_info(name, value.element, value.shape).type
+        for name, value in values.items()
+        if value.element
+    }
     for node in model.graph.node:
-        for name in filter(None, node.output):
-            what = f"the output {name!r} of {node.op_type}"
-            check_value_size(what, values[name].shape, bits(values[name].element))
+        for name in (name for name in node.output if name in types):
+            _check_output(node, name, types[name])
+    if not all(_is_fixed(values[name].shape) for name in types):
+        from onnx_inlay.compiler.prepare.computed_shapes import computed_types  # slow to import
+
+        for node, name, kind in computed_types(model, types):
+            _check_output(node, name, kind)
+
+
+def _check_output(node: NodeProto, name: str, kind: TypeProto) -> None:
+    if element := kind.tensor_type.elem_type:
+        shape = schema.shape_of(schema.ValueInfoProto(type=kind))
+        check_value_size(f"the output {name!r} of {node.op_type}", shape, bits(element))
+
+
+def _is_fixed(shape: Shape | None) -> bool:
+    return shape is not None and all(isinstance(size, int) for size in shape)
 
 
 def _declare(graph: GraphProto, shapes: Mapping[str, Shape | None]) -> None:
