@@ -5,44 +5,128 @@ import json
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import onnx_inlay as inlay
+from onnx_inlay.compiler.analysis import size_domain, size_rules
+from onnx_inlay.compiler.execution.cache import open_store
+from onnx_inlay.compiler.execution.cpu import Cpu
+from onnx_inlay.compiler.jobs import read_jobs
+from onnx_inlay.compiler.padding import extents
+from onnx_inlay.compiler.padding.lengths import at_several_lengths, within_bounds
+from onnx_inlay.compiler.prepare.prepared import Preparer
+from onnx_inlay.compiler.recipe import Recipe
 from tests.support import stock
 from tests.support.compiling import CHIP, artifact_of, command
+from tests.support.cpu_target import without_children
 from tests.support.free_graphs import (
+    END,
     STEPS,
     WIDTH,
+    assert_same,
     check_every_length,
     feed_of,
     free_model,
     ints,
+    length,
+    outcome,
     padded,
+    random_model,
 )
 from tests.support.nets import Net
+from tests.support.size_cases import CASES
 
 
 @pytest.mark.parametrize("name", STEPS)
 def test_padding_is_followed_and_changes_nothing(tmp_path, name):
-    assert check_every_length(*free_model(tmp_path, [STEPS[name]])) == []
+    assert check_every_length(*free_model(tmp_path, [STEPS[name]])).causes == []
 
 
-@settings(max_examples=25)
-@given(st.lists(st.sampled_from(sorted(STEPS)), min_size=2, max_size=4), st.integers(0, 99))
-def test_a_random_graph_gives_the_same_at_every_length(tmp_path_factory, names, seed):
-    steps = [STEPS[name] for name in names]
-    assert check_every_length(*free_model(tmp_path_factory.mktemp("free"), steps, seed)) == []
+@pytest.mark.parametrize("seed", range(10))
+def test_a_random_graph_gives_the_same_at_every_length(tmp_path, seed):
+    _, model, feed = random_model(tmp_path, seed)
+    assert check_every_length(model, feed).heavy == []
 
 
-def test_a_node_that_cannot_be_followed_runs_at_the_true_size(tmp_path):
-    def shorter_last_window(net, x):
-        channels = net.Transpose(x, perm=[0, 2, 1])
-        pooled = net.AveragePool(channels, kernel_shape=[3], pads=[1, 1])
-        return net.Transpose(pooled, perm=[0, 2, 1])
+@pytest.mark.parametrize("name", CASES)
+def test_a_size_that_no_sample_had_is_right(tmp_path, name):
+    case = CASES[name]
+    model, sample = case.save(tmp_path)
+    session, causes, heavy = padded(model, sample, **case.up_to)
+    assert (causes, heavy) == ([], [])
+    for feed in map(case.feed, case.sizes):
+        assert stock.snr(stock.on_cpu(model, feed), session.run(None, feed)) > 80
 
-    (cause,) = check_every_length(*free_model(tmp_path, [shorter_last_window]))
-    assert "through AveragePool, as its last window is shorter" in cause
+
+@pytest.mark.parametrize("offset", [10, -1])
+def test_a_window_that_leaves_its_axis_is_an_error(tmp_path, offset):
+    name = "block_chosen_by_an_input"
+    session, *_ = padded(*CASES[name].save(tmp_path))
+    with pytest.raises(Exception, match="runs past an end of its axis"):
+        session.run(None, CASES[name].feed({"offset": 0}) | {"offset": np.array(offset)})
+
+
+def test_a_size_that_the_source_refuses_names_the_op(tmp_path):
+    session, *_ = padded(*free_model(tmp_path, [STEPS["pairs"]]), length=12)
+    with pytest.raises(Exception, match="the source's Reshape does not take these sizes"):
+        session.run(None, feed_of(7))
+
+
+def test_inputs_that_share_a_dimension_must_agree_on_it(tmp_path):
+    net = Net()
+    x, y = (net.input((1, 3, WIDTH), name, declared=(1, "length", WIDTH)) for name in "xy")
+    model = net.save(tmp_path, net.Div(x, net.Cast(length(net, y), to=onnx.TensorProto.FLOAT)))
+    session, *_ = padded(model, net.feed, length=6)
+    with pytest.raises(Exception, match="inputs that name one dimension differ"):
+        session.run(None, feed_of(3) | {"y": feed_of(4)["x"]})
+
+
+def test_a_node_with_no_rule_runs_at_the_true_size_and_its_size_is_sampled(tmp_path, monkeypatch):
+    monkeypatch.delitem(size_rules.RULES, "Conv")
+    found = check_every_length(*free_model(tmp_path, [STEPS["strided"]]))
+    assert found.causes == ["padding cannot be followed through Conv, as there is no rule for it"]
+    assert found.heavy == ["Conv"]
+
+
+def test_a_sampled_size_that_misses_is_an_error(tmp_path, monkeypatch):
+    def one_more_at_ten(net, x):
+        more = net.Cast(net.Equal(length(net, x), ints(10)), to=onnx.TensorProto.INT64)
+        return net.Pad(x, net.Concat(ints(0, 0, 0, 0), more, ints(0), axis=0))
+
+    monkeypatch.delitem(size_rules.RULES, "Pad")
+    model, feed = free_model(tmp_path, [one_more_at_ten])
+    session, *_ = padded(model, feed, length=13)
+    assert_same(stock.on_cpu(model, feed_of(9))[0], outcome(session, feed_of(9)), "length 9")
+    with pytest.raises(Exception, match="Pad has a size that the compile did not foresee"):
+        session.run(None, feed_of(10))
+
+
+def test_what_a_sample_of_the_sizes_suggests_is_checked_in_each_run(tmp_path, monkeypatch):
+    def one_less_at_ten(net, x):
+        less = net.Cast(net.Equal(length(net, x), ints(10)), to=onnx.TensorProto.INT64)
+        return net.Slice(x, less, ints(END), ints(1))
+
+    monkeypatch.setattr(size_domain, "MOST_POINTS", 1)
+    monkeypatch.setattr(size_domain, "_sample", lambda *_: np.array([[1], [2], [7], [12]]))
+    model, feed = free_model(tmp_path, [one_less_at_ten, STEPS["ReduceMean"]])
+    session, *_ = padded(model, feed, length=13)
+    assert_same(stock.on_cpu(model, feed_of(9))[0], outcome(session, feed_of(9)), "length 9")
+    with pytest.raises(Exception, match="unlike any that the compile tried"):
+        session.run(None, feed_of(10))
+
+
+def test_a_fault_in_the_padding_at_one_size_is_found_on_the_cpu(tmp_path, monkeypatch):
+    def misses_one_at_three(draft, extent):
+        is_three = draft.cpu("Cast", draft.cpu("Equal", extent.size, 3), to=onnx.TensorProto.INT64)
+        return draft.cpu("Less", np.arange(extent.bound), draft.cpu("Sub", extent.size, is_three))
+
+    monkeypatch.setattr(extents, "mask_of", misses_one_at_three)
+    model, feed = free_model(tmp_path, [STEPS["ReduceMean"]])
+    (job,) = read_jobs(model, None, None, feed, up_to={"length": 13})
+    with without_children(), open_store(False) as store:
+        job = at_several_lengths(job, cpu := Cpu(60))
+        graph = Preparer(job, store, cpu).prepare(Recipe(job.sizes)).graph
+        labels = within_bounds(job, graph, cpu).feed_labels
+    assert labels == ["the given feed", "length=1", "length=7", "length=3", "length=13"]
 
 
 def test_two_free_sizes_with_one_bound_are_told_apart(tmp_path):
@@ -50,7 +134,7 @@ def test_two_free_sizes_with_one_bound_are_told_apart(tmp_path):
     x = net.input((1, 4, 5, 5), declared=(1, 4, "height", "width"))
     rows = net.Reshape(net.Conv(x, net.normal(4, 4, 3, 3), pads=[1] * 4), ints(1, 4, -1))
     model = net.save(tmp_path, net.Reshape(net.Softmax(rows), net.Shape(x)))
-    session, causes = padded(model, net.feed, height=8, width=8)
+    session, causes, _ = padded(model, net.feed, height=8, width=8)
     for shape in ((1, 4, 2, 7), (1, 4, 8, 3)):
         feed = {"x": net.normal(*shape)}
         assert stock.snr(stock.on_cpu(model, feed), session.run(None, feed)) > 100
@@ -100,12 +184,12 @@ def test_an_output_that_an_exporter_left_symbolic_gets_its_fixed_shape(tmp_path)
     model = net.model(pooled := net.ReduceMean(rows, ints(1), keepdims=0))
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info(pooled, 1, ["a", "b"]))
     onnx.save(model, tmp_path / "model.onnx")
-    session, _ = padded(tmp_path / "model.onnx", net.feed, length=6)
+    session, *_ = padded(tmp_path / "model.onnx", net.feed, length=6)
     assert session.get_outputs()[0].shape == [1, WIDTH]
 
 
 def test_stock_fails_beyond_the_bound(tmp_path):
-    session, _ = padded(*free_model(tmp_path, [STEPS["ReduceMean"]]), length=6)
+    session, *_ = padded(*free_model(tmp_path, [STEPS["ReduceMean"]]), length=6)
     with pytest.raises(Exception, match="length is over its bound of 6"):
         session.run(None, feed_of(7))
 
@@ -169,8 +253,8 @@ def test_a_size_that_the_data_decide_is_bounded_by_the_flag_that_is_advised(tmp_
     [
         ({"up_to": {"lenght": 8}}, "no free dimension or node 'lenght'. Its inputs have 'length'"),
         ({"up_to": {"length": 0}}, "whole numbers above zero"),
-        ({"up_to": {"length": 4}}, "length=5, beyond every bound"),
-        ({"up_to": {"length": 8}, "dims": {"length": 5}}, "both give 'length'"),
+        ({"up_to": {"length": 4}}, "length=6, beyond every bound"),
+        ({"up_to": {"length": 8}, "dims": {"length": 6}}, "both give 'length'"),
         ({"keep_output": "y"}, "no output 'y'"),
     ],
 )

@@ -49,6 +49,15 @@ class Sizes(NamedTuple):
             name for name, shape in self.shapes.items() if self.bounded_dims.keys() & (shape or ())
         ]
 
+    def lengths_in(self, feed: Feed) -> dict[str, int]:
+        """Return the size that a feed gives each bounded dimension."""
+        found = {
+            dim: size
+            for name in self.bounded_inputs
+            for dim, size in zip(self.shapes[name] or (), np.shape(feed[name]), strict=False)
+        }
+        return {name: found[name] for name in self.bounded_dims}
+
     def at(self, lengths: Mapping[str, int]) -> "Sizes":
         """With these free dimensions fixed."""
         shapes = {

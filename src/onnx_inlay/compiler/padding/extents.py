@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnx_inlay.compiler.analysis.size_expressions import Size, largest, maximum, product
 from onnx_inlay.compiler.padding.draft import Draft
-from onnx_inlay.compiler.padding.observation import Seen
-from onnx_inlay.formats.elements import BOOL, INT32, INT64
+from onnx_inlay.formats.elements import BOOL, INT32, INT64, element_of
 
 
 class UnfollowedError(Exception):
@@ -20,13 +20,24 @@ class Extent(NamedTuple):
     """One axis. Its real positions keep their order."""
 
     bound: int
-    size: str | None = None
-    """An int64[1] that counts them. None for an axis that is not padded."""
+    size: Size
+    """How many of its positions are real."""
     holes: str | None = None
     """A bool[bound] that marks them, unless they come first."""
     factors: tuple["Extent", ...] = ()
     """The axes that a reshape merged into it."""
-    factors_seen: tuple[Seen, ...] = ()
+
+    @property
+    def is_padded(self) -> bool:
+        return self.size != self.bound
+
+
+def extent_of(size: Size) -> Extent:
+    """Return the shortest axis that always has room, with the real positions first."""
+    return Extent(largest(size), size)
+
+
+ONE = extent_of(1)
 
 
 class Padded(NamedTuple):
@@ -40,54 +51,49 @@ class Padded(NamedTuple):
     def dims(self) -> list[int]:
         return [extent.bound for extent in self.extents]
 
+    @property
+    def axes(self) -> range:
+        return range(len(self.extents))
+
     def padded_among(self, axes: Iterable[int]) -> list[int]:
-        return [axis for axis in axes if self.extents[axis].size]
+        return [axis for axis in axes if self.extents[axis].is_padded]
 
     def along(self, axis: int, extent: Extent, name: str) -> "Padded":
         extents = (*self.extents[:axis], extent, *self.extents[axis + 1 :])
         return Padded(name, self.dtype, extents, self.zeroed - {axis})
 
 
-def size_of(draft: Draft, extent: Extent) -> str:
-    return extent.size or draft.operand([extent.bound])
-
-
 def mask_of(draft: Draft, extent: Extent) -> str:
-    if extent.size is None:
+    if not extent.is_padded:
         return draft.operand(np.ones(extent.bound, bool))
-    return extent.holes or draft.cpu("Less", np.arange(extent.bound), extent.size)
+    return extent.holes or draft.cpu("Less", np.arange(extent.bound), draft.size(extent.size))
 
 
 def slots_of(draft: Draft, extent: Extent) -> str:
-    """Where each real position lies."""
-    if extent.size is None:
+    """List where each real position lies."""
+    if not extent.is_padded:
         return draft.operand(np.arange(extent.bound))
     return draft.cpu("Compress", np.arange(extent.bound), mask_of(draft, extent), axis=0)
 
 
 def joined(draft: Draft, parts: Sequence[Extent]) -> Extent:
-    """End to end. Nothing moves, so the padding of all but the last leaves holes."""
-    bound, padded = sum(part.bound for part in parts), [part for part in parts if part.size]
-    if not padded:
-        return Extent(bound)
-    fixed = sum(part.bound for part in parts if not part.size)
-    size = reduce(
-        lambda total, part: draft.cpu("Add", total, part.size), padded, draft.operand([fixed])
-    )
-    if not (parts[-1].holes or any(part.size for part in parts[:-1])):
+    """Put axes end to end. Nothing moves, so the padding of all but the last leaves holes."""
+    parts = [part for part in parts if part.bound] or parts
+    bound, size = sum(part.bound for part in parts), sum(part.size for part in parts)
+    if not (parts[-1].holes or any(part.is_padded for part in parts[:-1])):
         return Extent(bound, size)
     return Extent(bound, size, draft.cpu("Concat", *(mask_of(draft, p) for p in parts), axis=0))
 
 
 def merged(draft: Draft, factors: Sequence[Extent]) -> Extent:
-    """As a reshape makes one axis of them."""
-    factors = [factor for factor in factors if factor != Extent(1)]
-    bound, padded = math.prod(f.bound for f in factors), [f for f in factors if f.size]
-    if len(factors) == 1 or not padded:
-        return factors[0] if padded else Extent(bound)
-    fixed = math.prod(factor.bound for factor in factors if not factor.size)
-    size = reduce(lambda total, f: draft.cpu("Mul", total, f.size), padded, draft.operand([fixed]))
-    if not (factors[0].holes or any(factor.size for factor in factors[1:])):
+    """Make one axis of several, as a reshape does."""
+    factors = [factor for factor in factors if factor != ONE]
+    if len(factors) == 1:
+        return factors[0]
+    bound, size = math.prod(f.bound for f in factors), product(f.size for f in factors)
+    if size == bound:
+        return extent_of(bound)
+    if not (factors[0].holes or any(factor.is_padded for factor in factors[1:])):
         return Extent(bound, size, None, tuple(factors))
     masks = (_mask_along(draft, factor, len(factors) - 1 - n) for n, factor in enumerate(factors))
     both = reduce(lambda first, second: draft.cpu("And", first, second), masks)
@@ -95,63 +101,97 @@ def merged(draft: Draft, factors: Sequence[Extent]) -> Extent:
 
 
 def filled(draft: Draft, x: Padded, axes: Iterable[int], value: Any) -> Padded:
-    """With this value in the padding of these axes. Where removes a NaN, and a product does not."""
-    wanted = [
-        a for a in x.padded_among(axes) if isinstance(value, str) or value or a not in x.zeroed
-    ]
+    """Put a value in the padding of these axes. Where removes a NaN, and a product does not."""
+    wanted = [axis for axis in x.padded_among(axes) if value != 0 or axis not in x.zeroed]
     if not wanted:
         return x
     masks = (_mask_along(draft, x.extents[axis], len(x.extents) - 1 - axis) for axis in wanted)
     real = reduce(lambda first, second: draft.cpu("And", first, second), masks)
-    if x.dtype.itemsize < 4 and x.dtype.kind != "f" and x.dtype != np.uint8:
+    if x.dtype.kind == "f" or x.dtype in (np.int32, np.int64, np.uint8):
+        name = draft.npu("Where", real, x.name, _as_type(value, x.dtype))
+    elif x.dtype.itemsize < 4:  # ONNX Runtime's Where takes no other narrow type
+        wide = draft.npu("Cast", x.name, to=INT32)
+        wide = draft.npu("Where", real, wide, np.int32(_as_type(value, x.dtype)))
+        name = draft.npu("Cast", wide, to=element_of(x.dtype.name))
+    else:
         raise UnfollowedError(f"its {x.dtype} values cannot be masked")
-    if not isinstance(value, str) and x.dtype.kind != "f" and math.isinf(value):
-        value = np.iinfo(np.int32 if x.dtype.itemsize > 4 else x.dtype).max * int(np.sign(value))
-    name = draft.npu(
-        "Where", real, x.name, value if isinstance(value, str) else x.dtype.type(value)
-    )
     return x._replace(name=name, zeroed=x.zeroed | {*wanted} if value == 0 else frozenset())
 
 
-def picked(draft: Draft, x: Padded, axis: int, slots: str, result: Extent) -> Padded:
-    """`slots` has the place in `x` of each real position of the result."""
-    indices = to_bounds(draft, slots, np.dtype(np.int64), [result._replace(holes=None)])
-    if result.holes:
-        counts = draft.cpu("CumSum", draft.cpu("Cast", result.holes, to=INT64), 0)
-        indices = draft.cpu("Gather", indices, draft.cpu("Sub", counts, 1))
+def with_the_end_repeated(draft: Draft, x: Padded, axis: int) -> Padded:
+    """Fill an axis's padding with its last real position."""
+    x = without_holes(draft, x, [axis])
+    own = x.extents[axis]
+    places, last = np.arange(own.bound), draft.size(maximum(own.size - 1, 0))
+    indices = draft.cpu("Where", draft.cpu("Less", places, last), places, last)
+    return gathered(draft, x, axis, indices, own)
+
+
+def gathered(draft: Draft, x: Padded, axis: int, indices: str, result: Extent) -> Padded:
+    """`indices` has a place in `x` for every position of the result, real or not."""
     indices = draft.cpu("Cast", indices, to=INT32)
     return x.along(axis, result, draft.npu("Gather", x.name, indices, axis=axis))
 
 
+def picked(draft: Draft, x: Padded, axis: int, slots: str, result: Extent) -> Padded:
+    """`slots` has the place in `x` of each real position of the result."""
+    indices = to_bounds(draft, slots, np.dtype(np.int64), [result])
+    if result.holes:
+        counts = draft.cpu("CumSum", draft.cpu("Cast", result.holes, to=INT64), 0)
+        before = draft.cpu("Where", result.holes, draft.cpu("Sub", counts, 1), 0)
+        indices = draft.cpu("Gather", indices, before)
+    return gathered(draft, x, axis, indices, result)
+
+
 def laid_out(draft: Draft, x: Padded, axis: int, wanted: Extent) -> Padded:
-    """With the same real positions, in the places that `wanted` has for them."""
+    """Move the real positions to the places that `wanted` has for them.
+
+    Where the axis has one position and `wanted` has another number, it is broadcast.
+    """
     own = x.extents[axis]
+    if own.size != wanted.size:
+        slots = draft.cpu("Expand", slots_of(draft, own), draft.size(wanted.size))
+        return picked(draft, x, axis, slots, wanted)
     if (own.bound, own.holes) == (wanted.bound, wanted.holes):
         return x
+    if own.bound > wanted.bound and not (own.holes or wanted.holes):
+        return x.along(axis, wanted, draft.npu("Slice", x.name, [0], [wanted.bound], [axis]))
     return picked(draft, x, axis, slots_of(draft, own), wanted)
 
 
 def without_holes(draft: Draft, x: Padded, axes: Iterable[int]) -> Padded:
     for axis in axes:
-        x = laid_out(draft, x, axis, Extent(*x.extents[axis][:2]))
+        x = laid_out(draft, x, axis, Extent(x.extents[axis].bound, x.extents[axis].size))
     return x
 
 
 def to_bounds(draft: Draft, name: str, dtype: np.dtype[Any], extents: Sequence[Extent]) -> str:
-    """A value of the true size, padded with zeros. A larger one fails, where Pad would crop it."""
-    bounds = [extent.bound for extent in extents]
-    if any(extent.size for extent in extents):
-        sizes = draft.cpu("Concat", *(size_of(draft, extent) for extent in extents), axis=0)
-        room = draft.cpu("Sub", bounds, sizes)
-        room = draft.cpu("Where", draft.cpu("Less", room, 0), 0, room)
-        pads = draft.cpu("Concat", [0] * len(bounds), room, axis=0)
+    """Pad a value of the true size with zeros. One of another size fails."""
+    if any(extent.is_padded for extent in extents):
+        pads = draft.shape([0] * len(extents) + [each.bound - each.size for each in extents])
         if dtype.kind == "b":  # which older opsets cannot pad
             name = draft.cpu(
                 "Cast", draft.cpu("Pad", draft.cpu("Cast", name, to=INT32), pads), to=BOOL
             )
         else:
             name = draft.cpu("Pad", name, pads)
-    return draft.cpu("Reshape", name, bounds)
+    bounds = [extent.bound for extent in extents]
+    return (
+        draft.cpu("Reshape", name, bounds)
+        if all(bounds)
+        else draft.operand(np.zeros(bounds, dtype))
+    )
+
+
+def _as_type(value: Any, dtype: np.dtype[Any]) -> Any:
+    """An infinity stands for an integer type's own extreme."""
+    if isinstance(value, str):
+        return value
+    if dtype.kind == "b":
+        return np.bool_(value > 0)
+    if dtype.kind != "f" and math.isinf(value):
+        value = np.iinfo(dtype).max if value > 0 else np.iinfo(dtype).min
+    return dtype.type(value)
 
 
 def _mask_along(draft: Draft, extent: Extent, later_axes: int) -> str:

@@ -1,13 +1,15 @@
-"""Learn every value's sizes by running the graph at several lengths.
+"""Learn from runs what reasoning cannot: where the data decide a size, and an unknown op's."""
 
-Inference gives up at the first computed shape, and a run does not.
-"""
-
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from onnx_inlay.compiler.analysis.size_expressions import Point
+from onnx_inlay.compiler.analysis.size_sampling import Observed
+from onnx_inlay.compiler.analysis.sizes import Decided
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.errors import InputError
 from onnx_inlay.formats import schema
@@ -17,63 +19,50 @@ from onnx_inlay.ort.sessions import Feed, open_on_cpu, run_feeds
 _SHAPE, _GIVEN = "/inlay_shape", "/inlay_unused"
 _LONGEST_SHAPE = 8
 
-Seen = tuple[int, ...]
-"""One axis's size in each run."""
+
+class Observer:
+    """Runs the graph on each feed, but only once some value's shape is asked for."""
+
+    def __init__(
+        self, graph: Graph, feeds: Sequence[tuple[Point, Feed]], decided: Sequence[Decided]
+    ) -> None:
+        self._graph, self._feeds, self._decided = graph, feeds, decided
+
+    def shapes_of(self, name: str) -> Observed:
+        if not self._graph.values[name].element:
+            return []
+        return [(point, run[name + _SHAPE].tolist()) for point, run in self._runs]
+
+    @cached_property
+    def _runs(self) -> list[tuple[Point, Feed]]:
+        """Sizes that the data decide are forced to vary."""
+        graph, decided = self._graph, self._decided
+        tensors = [name for name in graph.producer if graph.values[name].element]
+        session = _session(graph, tensors, [], [each.value for each in decided])
+        runs: list[tuple[Point, Feed]] = []
+        for number, (point, feed) in enumerate([*self._feeds] * (3 if decided else 1)):
+            sizes = {each.dimension: _forced_size(each, number) for each in decided}
+            forced = {each.value: _at(each, sizes[each.dimension]) for each in decided}
+            with contextlib.suppress(Exception):  # the model need not take every length
+                runs.append(({**point, **sizes}, run_feeds(session, [feed | forced])[0]))
+        return runs
 
 
-class Decided(NamedTuple):
-    """A size that the data decide, at the first value that carries it."""
-
-    flag: str
-    value: str
-    sample: Any
-    axis: int | None
-    """None where the value is the size itself."""
-    bound: int
-
-    @property
-    def tries(self) -> list[int]:
-        """The sample's own size comes first."""
-        own = self.sample.item(0) if self.axis is None else self.sample.shape[self.axis]
-        sizes = int(own), self.bound - 1, self.bound // 2, 2, 1
-        return [min(max(size, 1), self.bound) for size in sizes]
-
-    def at(self, size: int) -> Any:
-        if self.axis is None:
-            return np.full_like(self.sample, size)
-        return self.sample.take(range(size), self.axis, mode="wrap")
+def sample_size(decided: Decided) -> int:
+    sample, axis = decided.sample, decided.axis
+    return min(int(sample.item(0) if axis is None else sample.shape[axis]), decided.bound)
 
 
-class Observation(NamedTuple):
-    axes: dict[str, tuple[Seen, ...]]
-    """Of each tensor whose rank does not vary."""
-    contents: Feed
-    """Of the values that were asked for, in the first run."""
+def _forced_size(decided: Decided, run: int) -> int:
+    bound = decided.bound
+    sizes = bound, sample_size(decided), bound - 1, bound // 2, 2, 1
+    return min(max(sizes[run % len(sizes)], 1), bound)
 
 
-def varies(seen: Seen) -> bool:
-    return len({*seen}) > 1
-
-
-def observe(
-    graph: Graph, feeds: Sequence[Feed], decided: Sequence[Decided], wanted: Collection[str]
-) -> Observation:
-    """The first feed is at the bounds, and sizes that the data decide are forced to vary."""
-    tensors = [n for n in (*graph.inputs, *graph.producer) if graph.values[n].element]
-    computed = [name for name in tensors if not graph.is_constant(name)]
-    session = _session(graph, computed, wanted, [each.value for each in decided])
-    runs = run_feeds(session, [feeds[0] | {each.value: each.at(each.bound) for each in decided}])
-    for number, feed in enumerate([*feeds[1:], *[feeds[0]] * 4] if decided else feeds[1:]):
-        sizes = ((each, each.tries[number % len(each.tries)]) for each in decided)
-        try:
-            runs += run_feeds(session, [feed | {d.value: d.at(size) for d, size in sizes}])
-        except Exception:  # the model need not take every length
-            continue
-    shapes = {name: [run[name + _SHAPE].tolist() for run in runs] for name in computed}
-    axes = {n: tuple(zip(*s, strict=True)) for n, s in shapes.items() if len({*map(len, s)}) == 1}
-    for name in filter(graph.is_constant, graph.values):
-        axes[name] = tuple((size,) * len(runs) for size in graph.values[name].dims)
-    return Observation(axes, {name: runs[0][name] for name in wanted})
+def _at(decided: Decided, size: int) -> Any:
+    if decided.axis is None:
+        return np.full_like(decided.sample, size)
+    return decided.sample.take(range(size), decided.axis, mode="wrap")
 
 
 def find_decided(graph: Graph, feed: Feed, results: Mapping[str, tuple[str, int]]) -> list[Decided]:

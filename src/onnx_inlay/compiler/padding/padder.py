@@ -1,26 +1,41 @@
 """From a graph with free sizes to one that works on fixed ones. Inputs and outputs stay."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
+from onnx_inlay.compiler.analysis.size_domain import domain_within
+from onnx_inlay.compiler.analysis.size_expressions import Point, Size, evaluate, largest, less
+from onnx_inlay.compiler.analysis.size_view import UnknownSizeError
+from onnx_inlay.compiler.analysis.sizes import Decided, Known, SizeAnalysis, analyse_sizes
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.graph import Graph, is_random
 from onnx_inlay.compiler.ir.order import keep_nodes, tidy
-from onnx_inlay.compiler.padding import extents, movement, products, reductions, windows
-from onnx_inlay.compiler.padding.dependence import dependence
+from onnx_inlay.compiler.padding import (
+    guards,
+    indexing,
+    movement,
+    products,
+    reductions,
+    resizing,
+    windows,
+)
 from onnx_inlay.compiler.padding.draft import FOR_PADDING, Draft
-from onnx_inlay.compiler.padding.extents import Extent, Padded, UnfollowedError
+from onnx_inlay.compiler.padding.extents import Padded, UnfollowedError, extent_of
 from onnx_inlay.compiler.padding.forms import Forms
-from onnx_inlay.compiler.padding.guards import guard_decided
-from onnx_inlay.compiler.padding.observation import find_decided, observe, varies
+from onnx_inlay.compiler.padding.observation import Observer, find_decided, sample_size
 from onnx_inlay.compiler.padding.site import Rule, Site
 from onnx_inlay.compiler.recipe import Reason
+from onnx_inlay.errors import InputError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import ModelProto, NodeProto
 from onnx_inlay.ort.sessions import Feed
 
-_RULES: Mapping[str, Rule] = products.RULES | reductions.RULES | windows.RULES | movement.RULES
+_REARRANGING = movement.RULES | resizing.RULES
+_RULES: Mapping[str, Rule] = (
+    products.RULES | reductions.RULES | windows.RULES | indexing.RULES | _REARRANGING
+)
 _DECIDES = Reason(
     "it decides a size, which must come out as on the CPU", "Nothing to change.", blocks=False
 )
@@ -52,32 +67,56 @@ def data_dependent(op_type: str, label: str, root: int | None = None) -> Reason:
     )
 
 
-def pad(graph: Graph, feeds: Sequence[Feed], bounds: Bounds, labels: Sequence[str]) -> PaddedModel:
-    """The first feed is at the bounds, the second is typical, and the rest are of other sizes."""
-    return _Padder(graph, feeds, bounds, labels).result()
+def pad(
+    graph: Graph, feeds: Sequence[tuple[Point, Feed]], bounds: Bounds, labels: Sequence[str]
+) -> PaddedModel:
+    """Pad a graph, given feeds that the source takes. The second of them is typical.
+
+    A dimension may be empty only if it is in one of the feeds.
+    """
+    point, typical = feeds[1]
+    decided = find_decided(graph, typical, bounds.of_nodes)
+    padder = _Padder(graph, _analysed(graph, feeds, bounds, decided), decided, labels)
+    return padder.result(bounds, {**point, **{d.dimension: sample_size(d) for d in decided}})
+
+
+def _analysed(
+    graph: Graph, feeds: Sequence[tuple[Point, Feed]], bounds: Bounds, decided: Sequence[Decided]
+) -> SizeAnalysis:
+    points = [point for point, _ in feeds]
+    domain = domain_within({**bounds.of_dims, **{d.dimension: d.bound for d in decided}}, points)
+    for name in bounds.of_dims:
+        if all(point[name] for point in points):
+            domain.require(less(0, domain.dimensions[name]), f"the source does not take {name}=0")
+    shapes = {n: v.shape for n, v in graph.values.items() if v.fixed or n in graph.inputs}
+    known = Known(shapes, decided, Observer(graph, feeds, decided).shapes_of)
+    sizes = analyse_sizes(graph.model, domain, known)
+    if not sizes.domain.valid.any():
+        raise InputError("no size within the bounds fits all of the model's nodes. Raise --up-to.")
+    return sizes
 
 
 class _Padder:
     def __init__(
-        self, graph: Graph, feeds: Sequence[Feed], bounds: Bounds, labels: Sequence[str]
+        self, graph: Graph, sizes: SizeAnalysis, decided: Sequence[Decided], labels: Sequence[str]
     ) -> None:
-        self._graph, self._labels, self._draft = graph, labels, Draft(graph)
-        self._decided = find_decided(graph, feeds[1], bounds.of_nodes)
-        bounded = [each.value for each in self._decided]
-        self._deciding = graph.reach((graph.producer[n] for n in bounded), graph.predecessors)
-        free = [name for name in graph.inputs if not _is_bounded(graph, name, bounds)]
-        computed = [name for name in graph.producer if not graph.is_constant(name)]
-        of_sizes = dependence(graph, self._decided, free).of_sizes - {*bounded}
-        observed = observe(graph, feeds, self._decided, [n for n in computed if n in of_sizes])
-        free += (n for n in computed if n not in observed.axes or not graph.values[n].is_array)
-        self._of_sizes, self._unbounded = dependence(graph, self._decided, free)
-        self._forms = Forms(graph, self._draft, observed, bounds.of_dims)
+        self._graph, self._sizes, self._decided, self._labels = graph, sizes, decided, labels
+        self._draft = Draft(graph)
+        self._forms = Forms(graph, self._draft, sizes)
+        makers = (graph.producer[each.value] for each in decided)
+        self._deciding = graph.reach(makers, graph.predecessors)
+        self._unbounded: dict[str, int | None] = {
+            name: None for name in graph.inputs if not self._is_bounded(name)
+        }
+        """Values whose shape has no bound, with the node where that starts. None for an input."""
 
-    def result(self) -> PaddedModel:
+    def result(self, bounds: Bounds, typical: Point) -> PaddedModel:
         graph, draft = self._graph, self._draft
         for index, node in enumerate(graph.nodes):
             draft.current = node
             self._write(index, NodeProto.FromString(node.SerializeToString()))
+        guards.attach_late_guards(draft, graph)
+        guards.guard_dimensions(draft, graph, bounds.of_dims, self._sizes.domain)
         model = ModelProto()
         model.CopyFrom(graph.model)
         del model.graph.value_info[:]
@@ -85,42 +124,68 @@ class _Padder:
         folded = (schema.make_tensor(name, array) for name, array in self._forms.folded.items())
         model.graph.initializer.extend([*draft.tensors.values(), *folded])
         tidy(model)
-        waste = self._work(0) / (self._work(1) or 1)
+        at_typical = partial(evaluate, point=typical, memo={})
+        waste = self._work(largest) / (self._work(at_typical) or 1)
         return PaddedModel(model, draft.held, draft.stands_for, waste)
 
     def _write(self, index: int, node: NodeProto) -> None:
         graph, draft = self._graph, self._draft
-        touched = *graph.reads[index], *graph.writes[index]
-        starts = [self._unbounded[name] for name in touched if name in self._unbounded]
+        starts = self._unbounded_starts(index)
         if index in graph.constant_nodes:
             draft.keep(node)
         elif index in self._deciding:
             draft.keep(node, _DECIDES)
             for each in (each for each in self._decided if each.value in node.output):
-                guard_decided(draft, node, each)
+                guards.guard_decided(draft, node, each)
         elif any(schema.subgraphs(node)) or starts[:1] == [None]:  # these have reasons of their own
             draft.keep(node)
         elif starts and (start := starts[0]) is not None:
             draft.keep(node, data_dependent(graph.nodes[start].op_type, self._labels[start]))
-        elif self._of_sizes.issuperset(graph.writes[index]):
-            self._write_for_sizes(node)
+        elif self._works_on_sizes(index):
+            self._write_for_sizes(index, node)
         elif is_random(node):
             self._write_random(node)
         else:
             self._write_padded(index, node)
+        for name in self._sizes.sampled.intersection(node.output):
+            if name not in self._forms.computed and not self._forms.is_constant(name):
+                self._guard_sampled(node, name)
 
-    def _write_for_sizes(self, node: NodeProto) -> None:
-        """Such a node is light, so it stays as it is, and its result is padded where it is read."""
-        draft, forms, source = self._draft, self._forms, node.input[0]
-        if forms.fold(node):
+    def _is_bounded(self, name: str) -> bool:
+        return name in self._sizes.shapes and self._graph.values[name].is_array
+
+    def _unbounded_starts(self, index: int) -> list[int | None]:
+        """Record the node's unbounded results, and list where its unbounded values began."""
+        graph = self._graph
+        starts = [self._unbounded[name] for name in graph.reads[index] if name in self._unbounded]
+        results = [n for n in graph.writes[index] if not self._is_bounded(n)]
+        if results and index not in graph.constant_nodes:
+            starts.append(index)
+            self._unbounded.update(dict.fromkeys(results, starts[0]))
+        return starts
+
+    def _works_on_sizes(self, index: int) -> bool:
+        """Is it light work that needs no data? A layer of weights over positions is not light."""
+        graph, node = self._graph, self._graph.nodes[index]
+        if not self._sizes.of_sizes.issuperset(graph.writes[index]):
+            return False
+        if node.op_type in ("Shape", "Size") or all(
+            map(self._forms.is_constant, graph.reads[index])
+        ):
+            return True
+        if node.op_type in ("Conv", "Gemm", "MatMul") and graph.values[node.input[0]].is_float:
+            is_outer_product = self._sizes.shapes[node.input[0]][-1] == 1
+            return node.op_type == "MatMul" and is_outer_product
+        return self._forms.computed.keys().isdisjoint(graph.reads[index])
+
+    def _write_for_sizes(self, index: int, node: NodeProto) -> None:
+        """Such a node stays as it is, and its result is padded where it is read."""
+        draft = self._draft
+        if self._forms.fold(index):
             return
-        if node.op_type == "Shape" and source in forms.computed:
-            site = Site(self._graph, draft, node, forms)
-            ends = [site.attribute("start", 0)], [site.attribute("end", 2**31)]
-            draft.writing(node.output[0], "Slice", forms.shape_of(source), *ends)
-        elif node.op_type == "Size" and source in forms.computed:
-            whole = extents.merged(draft, forms.computed[source].extents)
-            draft.writing(node.output[0], "Reshape", extents.size_of(draft, whole), [])
+        if node.op_type in ("Shape", "Size"):  # without waiting for the value itself
+            content = self._sizes.content(node.output[0])
+            draft.writing(node.output[0], "Reshape", draft.shape(list(content.flat)), content.shape)
         else:
             draft.keep(node, FOR_PADDING)
 
@@ -128,47 +193,50 @@ class _Padder:
         """It draws as many values as before. One that needs only a shape waits for no partition."""
         draft = self._draft
         if node.op_type.endswith("Like") and node.input[0] in self._forms.computed:
-            blank = draft.cpu("ConstantOfShape", self._forms.shape_of(node.input[0]))
+            blank = draft.cpu("ConstantOfShape", draft.shape(self._sizes.shapes[node.input[0]]))
             node.input[0] = draft.cpu("Cast", blank, to=self._graph.values[node.input[0]].element)
         draft.keep(node, _RANDOM)
 
     def _write_padded(self, index: int, node: NodeProto) -> None:
         draft, first = self._draft, len(self._draft.nodes)
         try:
-            results = self._followed(index, Site(self._graph, draft, node, self._forms))
-        except UnfollowedError as error:
-            cause = f"padding cannot be followed through {node.op_type}, as {error}"
+            site = Site(self._graph, draft, self._sizes.view(node), self._forms)
+            results = self._followed(index, site)
+        except (UnfollowedError, UnknownSizeError) as error:
+            why = str(error) or "its settings are computed"
+            cause = f"padding cannot be followed through {node.op_type}, as {why}"
             draft.keep(node, Reason(cause, "List the sizes that you need with --dim instead."))
+            draft.nodes[first:-1] = [n for n in draft.nodes[first:-1] if n.name in draft.held]
             return
         for name, result in zip(self._graph.writes[index], results, strict=True):
-            self._forms.record(name, result, draft.nodes[first:])
+            self._forms.record(name, result, first)
 
     def _followed(self, index: int, site: Site) -> Sequence[Padded]:
-        graph, forms, node = self._graph, self._forms, site.node
-        touched = *graph.reads[index], *graph.writes[index]
-        is_free = any(varies(axis) for name in touched for axis in forms.seen[name])
-        follows_a_size = any(
-            n in self._of_sizes and not forms.is_constant(n) for n in node.input[1:]
-        )
-        if not (is_free or (follows_a_size and node.op_type in movement.RULES)):
-            shapes = (forms.seen.get(name, ()) for name in node.output)
-            return site.again({}, *([Extent(axis[0]) for axis in shape] for shape in shapes))
-        if node.op_type not in _RULES:
+        graph, forms, sizes, node = self._graph, self._forms, self._sizes, site.node
+        is_free = any(map(forms.is_free, (*graph.reads[index], *graph.writes[index])))
+        follows_a_size = any(n in sizes.of_sizes and not forms.is_constant(n) for n in node.input)
+        if follows_a_size and not sizes.sampled.isdisjoint(node.output):
+            raise UnfollowedError("there is no rule for its result's size")
+        if not (is_free or (follows_a_size and node.op_type in _REARRANGING)):
+            shapes = (sizes.shapes.get(name, ()) for name in node.output)
+            return site.again({}, *([*map(extent_of, shape)] for shape in shapes))
+        if node.op_type not in _RULES or not sizes.sampled.isdisjoint(node.output):
             raise UnfollowedError("there is no rule for it")
         results = _RULES[node.op_type](site)
         for name, result in zip(graph.writes[index], results, strict=True):
-            if [bool(extent.size) for extent in result.extents] != [*map(varies, forms.seen[name])]:
+            if tuple(extent.size for extent in result.extents) != sizes.shapes[name]:
                 raise UnfollowedError("its result's sizes do not follow its inputs'")
         return results
 
-    def _work(self, run: int) -> int:
+    def _guard_sampled(self, node: NodeProto, name: str) -> None:
+        graph = self._graph
+        guard = guards.guard_sampled(self._draft, node, name, self._sizes.shapes[name])
+        readers = {graph.nodes[reader].op_type for reader in graph.consumers.get(name, ())}
+        if readers and readers <= {"Shape", "Size"}:
+            self._draft.late_guards.append(guard)
+
+    def _work(self, size_of: Callable[[Size], int]) -> int:
         values = self._graph.values
-        for name, axes in self._forms.seen.items():
-            values[name] = values[name]._replace(observed=tuple(axis[run] for axis in axes))
+        for name, shape in self._sizes.shapes.items():
+            values[name] = values[name]._replace(observed=tuple(map(size_of, shape)))
         return total_macs(self._graph, {*self._graph.live} - self._deciding)
-
-
-def _is_bounded(graph: Graph, name: str, bounds: Bounds) -> bool:
-    value = graph.values[name]
-    sizes = (None,) if value.shape is None or not value.is_array else value.shape
-    return all(isinstance(size, int) or size in bounds.of_dims for size in sizes)

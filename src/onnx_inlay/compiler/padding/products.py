@@ -2,47 +2,45 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from functools import reduce
 
-from onnx_inlay.compiler.ir import ops
-from onnx_inlay.compiler.padding.extents import Extent, Padded, UnfollowedError, filled, laid_out
+from onnx_inlay.compiler.analysis.size_expressions import broadcast
+from onnx_inlay.compiler.analysis.size_rules import ELEMENTWISE, einsum_labels
+from onnx_inlay.compiler.padding.extents import ONE, Extent, Padded, extent_of, filled, laid_out
 from onnx_inlay.compiler.padding.site import Rule, Site
 
 Labels = Sequence[Hashable]
-_ALSO_ELEMENTWISE = ops.family(
-    """
-    Acosh Asinh Atanh BiasGelu BitwiseAnd BitwiseNot BitwiseOr BitwiseXor FastGelu Identity
-    QuickGelu Shrink Swish ThresholdedRelu
-    """
-)
+_ONE_OPERAND = ("CastLike", "DequantizeLinear", "QuantizeLinear")
+"""Their other inputs do not broadcast with it."""
 
 
 def aligned(
     site: Site, labels: Mapping[int, Labels]
 ) -> tuple[dict[int, Padded], dict[Hashable, Extent]]:
-    """The inputs with one layout for each label: that of the largest, so that the least moves."""
+    """Give the inputs one layout for each label: that of the largest, so that the least moves."""
     inputs = {slot: site.input(slot) for slot in labels}
-    chosen: dict[Hashable, Extent] = {}
-    seen: dict[Hashable, object] = {}
+    places: dict[Hashable, list[tuple[int, int]]] = {}
     for slot in sorted(inputs, key=lambda slot: -math.prod(inputs[slot].dims)):
         for axis, label in enumerate(labels[slot]):
-            if (extent := inputs[slot].extents[axis]) == Extent(1):
-                continue
-            own = site.seen(slot)[axis]
-            if seen.setdefault(label, own) != own:
-                raise UnfollowedError("it broadcasts at some sizes only")
-            inputs[slot] = laid_out(
-                site.draft, inputs[slot], axis, chosen.setdefault(label, extent)
-            )
-    return inputs, {
-        label: chosen.get(label, Extent(1)) for each in labels.values() for label in each
-    }
+            places.setdefault(label, []).append((slot, axis))
+    chosen: dict[Hashable, Extent] = {}
+    for label, axes in places.items():
+        own = [inputs[slot].extents[axis] for slot, axis in axes]
+        size = reduce(broadcast, (extent.size for extent in own))
+        chosen[label] = next((extent for extent in own if extent.size == size), extent_of(size))
+        for (slot, axis), extent in zip(axes, own, strict=True):
+            if extent != ONE:
+                inputs[slot] = laid_out(site.draft, inputs[slot], axis, chosen[label])
+    return inputs, chosen
 
 
 def elementwise(site: Site) -> list[Padded]:
-    slots = [0] if "uantize" in site.node.op_type else site.slots
+    slots = [0] if site.node.op_type in _ONE_OPERAND else site.view.slots
     inputs, extents = aligned(site, {slot: _from_the_end(site, slot) for slot in slots})
+    if site.node.op_type == "CastLike":
+        return site.again({**inputs, 1: site.input(1)}, inputs[0].extents)
     if site.node.op_type in ("Div", "Mod") and inputs[1].dtype.kind != "f":  # or it would trap
-        inputs[1] = filled(site.draft, inputs[1], range(len(inputs[1].extents)), 1)
+        inputs[1] = filled(site.draft, inputs[1], inputs[1].axes, 1)
     return site.again(inputs, [extents[label] for label in range(-len(extents), 0)])
 
 
@@ -56,23 +54,17 @@ def mat_mul(site: Site) -> list[Padded]:
 
 def gemm(site: Site) -> list[Padded]:
     labels: dict[int, Labels] = {
-        0: ["sum", -2] if site.attribute("transA") else [-2, "sum"],
-        1: [-1, "sum"] if site.attribute("transB") else ["sum", -1],
+        0: ["sum", -2] if site.view.attribute("transA") else [-2, "sum"],
+        1: [-1, "sum"] if site.view.attribute("transB") else ["sum", -1],
     }
-    return _product(site, labels | ({2: _from_the_end(site, 2)} if site.has(2) else {}), [-2, -1])
+    return _product(
+        site, labels | ({2: _from_the_end(site, 2)} if site.view.has(2) else {}), [-2, -1]
+    )
 
 
 def einsum(site: Site) -> list[Padded]:
-    left, arrow, right = site.attribute("equation").replace(" ", "").partition("->")
-    terms = [*left.split(","), right]
-    if not arrow:
-        raise UnfollowedError("its equation does not name the result")
-    ranks = [*(len(site.input(slot).extents) for slot in site.slots), len(site.result_seen)]
-    labels = []
-    for term, rank in zip(terms, ranks, strict=True):
-        before, _, after = term.partition("...")
-        labels.append([*before, *range(len(before + after) - rank, 0), *after])
-    return _product(site, dict(enumerate(labels[:-1])), labels[-1])
+    *terms, result = einsum_labels(site.view)
+    return _product(site, dict(enumerate(terms)), result)
 
 
 def _product(site: Site, labels: Mapping[int, Labels], result: Labels) -> list[Padded]:
@@ -89,7 +81,7 @@ def _from_the_end(site: Site, slot: int) -> range:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(ops.ELEMENTWISE | _ALSO_ELEMENTWISE, elementwise),
+    **dict.fromkeys(ELEMENTWISE | {*_ONE_OPERAND}, elementwise),
     "Einsum": einsum,
     "Gemm": gemm,
     "MatMul": mat_mul,

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnx_inlay.compiler.analysis.size_expressions import either, equal, less, maximum, product
+from onnx_inlay.compiler.analysis.size_rules import LAYER_NORMS, reduced_axes
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.padding.extents import (
-    Extent,
+    ONE,
     Padded,
     UnfollowedError,
+    extent_of,
     filled,
-    merged,
+    with_the_end_repeated,
     without_holes,
 )
 from onnx_inlay.compiler.padding.products import aligned
@@ -20,64 +23,79 @@ from onnx_inlay.formats.elements import FLOAT, element_of
 
 _NEUTRAL = {
     **dict.fromkeys(ops.family("ReduceL1 ReduceL2 ReduceLogSum ReduceSum ReduceSumSquare"), 0.0),
-    **dict.fromkeys(ops.family("GlobalAveragePool ReduceMean"), 0.0),
+    **dict.fromkeys(ops.family("GlobalAveragePool GlobalLpPool ReduceMean"), 0.0),
     **dict.fromkeys(ops.family("ArgMax GlobalMaxPool ReduceLogSumExp ReduceMax"), -math.inf),
     **dict.fromkeys(ops.family("ArgMin ReduceMin"), math.inf),
     "ReduceProd": 1.0,
 }
-_ROW_BY_ROW = ops.family("DynamicQuantizeMatMul MatMulInteger MatMulNBits QLinearMatMul")
+_ROW_BY_ROW = ops.family(
+    "DynamicQuantizeMatMul MatMulInteger MatMulIntegerToFloat MatMulNBits QLinearMatMul"
+)
 
 
 def reduction(site: Site) -> list[Padded]:
-    op_type, x = site.node.op_type, site.input(0)
-    rank = len(x.extents)
-    if op_type in ops.RANKINGS:
-        x = without_holes(site.draft, x, axes := [site.axis(0)])
-    elif op_type.startswith("Global"):
-        axes = list(range(2, rank))
-    else:
-        everything = [] if site.attribute("noop_with_empty_axes") else range(rank)
-        axes = [axis % rank for axis in site.setting("axes", 1) or everything]
-    kept = [Extent(1) if axis in axes else extent for axis, extent in enumerate(x.extents)]
-    if len(site.result_seen) < rank:
+    draft, op_type, x, axes = site.draft, site.node.op_type, site.input(0), reduced_axes(site.view)
+    kept = [ONE if axis in axes else extent for axis, extent in enumerate(x.extents)]
+    if len(site.result_shape) < len(x.extents):
         kept = [extent for axis, extent in enumerate(x.extents) if axis not in axes]
-    (y,) = site.again({0: filled(site.draft, x, axes, _NEUTRAL[op_type])}, kept)
-    is_mean = op_type in ("GlobalAveragePool", "ReduceMean")
-    return [y._replace(name=_true_mean(site, y.name, x, axes)) if is_mean else y]
+    padded, neutral = x.padded_among(axes), _NEUTRAL[op_type]
+    if op_type in ops.RANKINGS:
+        x = without_holes(draft, x, padded)
+    is_never_empty = less(0, product(x.extents[axis].size for axis in padded)) is True
+    if math.isinf(neutral) and x.dtype.kind != "f" and is_never_empty:
+        # An NPU holds 32 bits of an int64, so it would misread that type's extremes.
+        for axis in padded:
+            x = with_the_end_repeated(draft, x, axis)
+    else:
+        x = filled(draft, x, padded, neutral)
+    (y,) = site.again({0: x}, kept)
+    if op_type in ("GlobalAveragePool", "ReduceMean"):
+        return [y._replace(name=_true_mean(site, y.name, x, axes))]
+    if padded and site.view.attribute("select_last_index"):
+        # The padding wins only where it ties with the last real position.
+        last = draft.cpu("Reshape", draft.size(x.extents[axes[0]].size - 1), [])
+        return [y._replace(name=draft.npu("Where", draft.npu("Less", y.name, last), y.name, last))]
+    return [y]
 
 
 def softmax(site: Site) -> list[Padded]:
-    x = site.input(0)
-    axes = [site.axis(-1)] if site.draft.opset >= 13 else range(site.axis(1), len(x.extents))
+    x, view = site.input(0), site.view
+    axes = [view.axis(-1)] if view.opset >= 13 else range(view.axis(1), len(x.extents))
     (y,) = site.again({0: filled(site.draft, x, axes, -math.inf)}, x.extents)
-    return [y._replace(zeroed=frozenset(axes if site.node.op_type == "Softmax" else ()))]
+    # A row of nothing but padding comes out as NaN.
+    rows = product(extent.size for axis, extent in enumerate(x.extents) if axis not in axes)
+    row = product(x.extents[axis].size for axis in axes)
+    gives_zeros = site.node.op_type == "Softmax" and either(less(0, row), equal(rows, 0)) is True
+    return [y._replace(zeroed=frozenset(axes if gives_zeros else ()))]
 
 
 def cumulative_sum(site: Site) -> list[Padded]:
     x = site.input(0)
-    axis = int(np.ravel(site.setting("axis", 1))[0]) % len(x.extents)
-    is_safe = not (site.attribute("reverse") or x.extents[axis].holes)
+    axis = site.view.constants("axis", 1)[0] % len(x.extents)
+    is_safe = not (site.view.attribute("reverse") or x.extents[axis].holes)
     return site.again({0: x if is_safe else filled(site.draft, x, [axis], 0)}, x.extents)
 
 
 def top_k(site: Site) -> list[Padded]:
-    x = without_holes(site.draft, site.input(0), [axis := site.axis(-1)])
-    x = filled(site.draft, x, [axis], -math.inf if site.attribute("largest", 1) else math.inf)
-    (count,) = site.setting("k", 1)
-    return site.again({0: x}, x.along(axis, Extent(count), "").extents)
+    x = without_holes(site.draft, site.input(0), [axis := site.view.axis(-1)])
+    x = filled(site.draft, x, [axis], -math.inf if site.view.attribute("largest", 1) else math.inf)
+    taken = extent_of(site.result_shape[axis])
+    if not site.view.attribute("sorted", 1) and (taken.is_padded or x.extents[axis].is_padded):
+        raise UnfollowedError("the order of its unsorted results depends on the length")
+    return site.again({0: x, 1: [taken.bound]}, x.along(axis, taken, "").extents)
 
 
 def dynamic_quantisation(site: Site) -> list[Padded]:
     """Its range always holds zero."""
     x = site.input(0)
-    return site.again({0: filled(site.draft, x, range(len(x.extents)), 0)}, x.extents, [])
+    return site.again({0: filled(site.draft, x, x.axes, 0)}, x.extents, [])
 
 
 def layer_norm(site: Site) -> list[Padded]:
-    x, first = site.input(0), site.axis(-1)
+    x, first = site.input(0), site.view.axis(-1)
     if x.padded_among(range(first, len(x.extents))):
         raise UnfollowedError("it has a weight for each position of the free axis")
-    return site.again({0: x}, x.extents, [*x.extents[:first], *[Extent(1)] * len(x.dims[first:])])
+    return site.again({0: x}, x.extents, [*x.extents[:first], *[ONE] * len(x.dims[first:])])
 
 
 def skip_norm(site: Site) -> list[Padded]:
@@ -100,7 +118,7 @@ def instance_norm(site: Site) -> list[Padded]:
     centred = filled(draft, Padded(centred, x.dtype, x.extents), axes, 0).name
     variance = mean(draft.npu("Mul", centred, centred))
     spread = draft.npu(
-        "Sqrt", draft.npu("Add", variance, x.dtype.type(site.attribute("epsilon", 1e-5)))
+        "Sqrt", draft.npu("Add", variance, x.dtype.type(site.view.attribute("epsilon", 1e-5)))
     )
     scale, bias = (_by_channel(site, slot, [-1] + [1] * len(axes)) for slot in (1, 2))
     scaled = draft.npu("Mul", centred, draft.npu("Div", scale, spread))
@@ -111,14 +129,14 @@ def by_position(site: Site) -> list[Padded]:
     """It mixes channels, or the last axis, and no others."""
     x = site.input(0)
     mixed = len(x.extents) - 1 if site.node.op_type in _ROW_BY_ROW else 1
-    mixed = site.axis(-1) if site.node.op_type == "LpNormalization" else mixed
+    mixed = site.view.axis(-1) if site.node.op_type == "LpNormalization" else mixed
     if (
-        x.extents[mixed].size
-        or site.attribute("training_mode")
-        or len(site.result_seen) != len(x.dims)
+        x.extents[mixed].is_padded
+        or site.view.attribute("training_mode")
+        or len(site.result_shape) != len(x.dims)
     ):
         raise UnfollowedError("it works along the free axis")
-    return site.again({0: x}, x.along(mixed, Extent(site.result_seen[mixed][0]), "").extents)
+    return site.again({0: x}, x.along(mixed, extent_of(site.result_shape[mixed]), "").extents)
 
 
 def _true_mean(site: Site, mean: str, x: Padded, axes: Sequence[int]) -> str:
@@ -127,10 +145,11 @@ def _true_mean(site: Site, mean: str, x: Padded, axes: Sequence[int]) -> str:
     if x.dtype.kind != "f":
         raise UnfollowedError("it takes a mean of integers")
     draft = site.draft
-    count = merged(draft, [x.extents[axis] for axis in padded])
-    size = draft.cpu("Cast", draft.cpu("Reshape", count.size, []), to=FLOAT)
-    size = draft.cpu("Max", size, np.float32(1))  # the CPU's mean of nothing is zero
-    factor = draft.cpu("Div", np.float32(count.bound), size)
+    count = maximum(
+        product(x.extents[axis].size for axis in padded), 1
+    )  # a mean of nothing is zero
+    size = draft.cpu("Cast", draft.cpu("Reshape", draft.size(count), []), to=FLOAT)
+    factor = draft.cpu("Div", np.float32(math.prod(x.dims[axis] for axis in padded)), size)
     return draft.npu("Mul", mean, draft.cpu("Cast", factor, to=element_of(x.dtype.name)))
 
 
@@ -145,11 +164,9 @@ def _by_channel(site: Site, slot: int, shape: Sequence[int]) -> object:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_NEUTRAL, reduction),
-    **dict.fromkeys(ops.family("LogSoftmax Softmax"), softmax),
+    **dict.fromkeys(ops.family("Hardmax LogSoftmax Softmax"), softmax),
     **dict.fromkeys(_ROW_BY_ROW | {"BatchNormalization", "LRN", "LpNormalization"}, by_position),
-    **dict.fromkeys(
-        ops.family("LayerNormalization RMSNormalization SimplifiedLayerNormalization"), layer_norm
-    ),
+    **dict.fromkeys(LAYER_NORMS, layer_norm),
     **dict.fromkeys(
         ops.family("SkipLayerNormalization SkipSimplifiedLayerNormalization"), skip_norm
     ),

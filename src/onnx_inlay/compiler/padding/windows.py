@@ -1,124 +1,168 @@
 """Ops that mix neighbouring positions. The padding must look like what lies past the true end."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from onnx_inlay.compiler.analysis.size_expressions import Size, at_most, either, equal, largest
+from onnx_inlay.compiler.analysis.size_windows import Windows, windows_of
 from onnx_inlay.compiler.padding.extents import (
     Extent,
     Padded,
     UnfollowedError,
+    extent_of,
     filled,
-    picked,
-    size_of,
+    laid_out,
     without_holes,
 )
+from onnx_inlay.compiler.padding.products import aligned
 from onnx_inlay.compiler.padding.site import Rule, Site
-from onnx_inlay.formats.elements import INT32
+from onnx_inlay.formats.elements import FLOAT, INT32, element_of
 
-_SHIFT_ONLY = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
-"""Coordinates that do not depend on the length."""
+_NEW_AVERAGE_POOL = 19
+"""The opset from which ONNX Runtime never counts places past a pool's own padding."""
 
 
 def window(site: Site) -> list[Padded]:
-    draft, op_type, x = site.draft, site.node.op_type, site.input(0)
-    axes = x.padded_among(range(2, len(x.extents)))
-    is_same = site.attribute("auto_pad", "").startswith("SAME")
-    strides = [1, 1, *site.attribute("strides", [1] * len(x.extents))]
-    if x.extents[1].size or any(site.node.output[1:]):
-        raise UnfollowedError("its channels are free, or its indices are read")
-    if axes and (site.attribute("output_shape") or (is_same and max(strides) > 1)):
+    """Run a Conv or a pool with explicit pads, over the longest input's windows."""
+    draft, op_type, x = site.draft, site.node.op_type, _spatial_input(site)
+    axes = x.padded_among(x.axes[2:])
+    extents = [x.extents[0], *map(extent_of, site.result_shape[1:])]
+    if not axes:
+        return site.again({0: x}, extents)
+    windows = dict(enumerate(windows_of(site.view), 2))
+    sizes = {axis: x.extents[axis].size for axis in windows}
+    overrun = [axis for axis in axes if not _stay_inside(windows[axis], sizes[axis])]
+    fixed_pads = {axis: 0 - largest(0 - each.before) for axis, each in windows.items()}
+    if min(fixed_pads.values()) < 0:
+        raise UnfollowedError("its own padding is negative at some sizes")
+    shifted = [axis for axis in axes if windows[axis].before != fixed_pads[axis]]
+    for axis in shifted:
+        x = _shifted(site, x, axis, windows[axis].before - fixed_pads[axis])
+    x = filled(draft, x, sorted({*overrun, *shifted}), _neutral(site))
+    before, after = list(fixed_pads.values()), []
+    for axis, each in windows.items():
+        room = x.dims[axis] + fixed_pads[axis] - each.span
+        after.append(max((extents[axis].bound - 1) * each.stride - room, 0))
+        extents[axis] = extents[axis]._replace(bound=(room + after[-1]) // each.stride + 1)
+    settings: dict[str, Any] = {"auto_pad": None, "pads": before + after}
+    if "Pool" in op_type:
+        settings["ceil_mode"] = None
+    if op_type != "AveragePool":
+        return site.again({0: x}, extents, **settings)
+    (y,) = site.again({0: x}, extents, **settings, count_include_pad=1)
+    return [_true_average(site, y, windows, sizes)]
+
+
+def transposed_convolution(site: Site) -> list[Padded]:
+    x = _spatial_input(site)
+    axes = x.padded_among(x.axes[2:])
+    if axes and site.view.attribute("output_shape"):
         raise UnfollowedError("its own padding depends on the length")
-    has_edges = is_same or any(site.attribute("pads", ())) or site.attribute("ceil_mode")
-    counts_zeros = site.attribute("count_include_pad") and not site.attribute("ceil_mode")
-    if axes and op_type == "AveragePool" and has_edges and not counts_zeros:
-        raise UnfollowedError("its last window is shorter than the others")
-    x = without_holes(draft, x, axes)
-    if has_edges or op_type == "ConvTranspose":
-        x = filled(draft, x, axes, -math.inf if op_type == "MaxPool" else 0)
-    extents = [x.extents[0], *(Extent(max(seen)) for seen in site.result_seen[1:])]
-    for axis in axes:
-        extents[axis] = _scaled(site, x, axis, strides[axis])
-    return site.again({0: x}, extents)
-
-
-def resize(site: Site) -> list[Padded]:
-    draft, x = site.draft, site.input(0)
-    if site.has(3) or site.attribute("axes") or not site.has(2):
-        raise UnfollowedError("it is given sizes, and not a scale for each axis")
-    scales, extents = site.setting("scales", 2), [Extent(max(seen)) for seen in site.result_seen]
-    for axis in x.padded_among(range(len(scales))):
-        if scales[axis] == 1:
-            extents[axis] = x.extents[axis]
-            continue
-        mode = site.attribute("coordinate_transformation_mode", "half_pixel")
-        if (
-            mode not in _SHIFT_ONLY
-            or site.attribute("exclude_outside")
-            or site.attribute("antialias")
-        ):
-            raise UnfollowedError("its coordinates depend on the length")
-        x = without_holes(draft, x, [axis])
-        bound, size = x.extents[axis][:2]
-        is_repeat = mode == "asymmetric" and site.attribute("nearest_mode") == "floor"
-        if not (is_repeat and site.attribute("mode", "nearest") == "nearest"):
-            places, last = np.arange(bound), draft.cpu("Sub", size, 1)
-            slots = draft.cpu("Where", draft.cpu("Less", places, size), places, last)
-            repeating_the_end = picked(draft, x, axis, slots, Extent(bound))
-            x = x.along(axis, x.extents[axis], repeating_the_end.name)
-        ratio = scales[axis] if scales[axis] > 1 else 1 / scales[axis]
-        extents[axis] = _scaled(site, x, axis, round(ratio))
-    return site.again({0: x}, extents)
+    extents = [x.extents[0], *map(extent_of, site.result_shape[1:])]
+    return site.again({0: filled(site.draft, x, axes, 0)}, extents)
 
 
 def recurrence(site: Site) -> list[Padded]:
     """It is told the true length, unless it only goes forward and its last state is not read."""
-    draft, x = site.draft, without_holes(site.draft, site.input(0), [0])
-    steps, batch, _ = x.extents
-    if site.attribute("layout") or batch.size:
-        raise UnfollowedError("its batch is free, or comes first")
-    inputs, graph = {0: x}, site.graph
+    draft, view, graph = site.draft, site.view, site.graph
+    if view.attribute("layout"):
+        raise UnfollowedError("its batch comes first")
+    states = {slot: ["directions", "batch", "width"] for slot in (5, 6) if view.has(slot)}
+    lengths = {4: ["batch"]} if view.has(4) else {}
+    inputs, extents = aligned(site, {0: ["steps", "batch", "features"], **lengths, **states})
+    inputs[0] = without_holes(draft, inputs[0], [0])
+    steps, batch = inputs[0].extents[0], extents["batch"]
     is_read = any(name in graph.consumers or name in graph.outputs for name in site.node.output[1:])
-    if (is_read or site.attribute("direction", "forward") != "forward") and not site.has(4):
-        lengths = draft.cpu(
-            "Expand", draft.cpu("Cast", size_of(draft, steps), to=INT32), [batch.bound]
-        )
-        inputs[4] = Padded(lengths, np.dtype(np.int32), (batch,))
+    if lengths:
+        inputs[4] = filled(draft, inputs[4], [0], 1)
+    elif steps.is_padded and (is_read or view.attribute("direction", "forward") != "forward"):
+        length = draft.cpu("Cast", draft.size(steps.size), to=INT32)
+        inputs[4] = Padded(draft.cpu("Expand", length, [batch.bound]), np.dtype(np.int32), (batch,))
     directions, _, width = site.input(2).extents
     return site.again(inputs, [steps, directions, batch, width], [directions, batch, width])
 
 
-def _scaled(site: Site, x: Padded, axis: int, ratio: int) -> Extent:
-    """A size that is `ratio` times the input's or one `ratio`th of it, but for a constant.
+def _spatial_input(site: Site) -> Padded:
+    x = site.input(0)
+    if x.extents[1].is_padded or any(site.node.output[1:]):
+        raise UnfollowedError("its channels are free, or its indices are read")
+    return without_holes(site.draft, x, x.axes[2:])
 
-    Every run must agree with it.
-    """
+
+def _stay_inside(windows: Windows, end: Size) -> bool:
+    """Does the last window always end by this position?"""
+    reach = (windows.number - 1) * windows.stride + windows.span - windows.before
+    return either(equal(windows.number, 0), at_most(reach, end)) is True
+
+
+def _neutral(site: Site) -> Any:
+    """Return what the node's own padding stands for."""
+    if site.node.op_type == "MaxPool":
+        return -math.inf
+    if site.node.op_type in ("ConvInteger", "QLinearConv") and site.view.has(2):
+        zero_point = site.constant(2)
+        return site.input(2).name if zero_point is None else zero_point.item()
+    return 0
+
+
+def _shifted(site: Site, x: Padded, axis: int, shift: Size) -> Padded:
+    """Move the real positions back, for a node whose leading pads vary with the length."""
     draft, size = site.draft, x.extents[axis].size
-    before, after = np.array(site.seen(0)[axis]), np.array(site.result_seen[axis])
-    if (after == before).all():
-        return x.extents[axis]
-    offsets = after - before * ratio
-    if site.node.op_type in ("ConvTranspose", "Resize") and len({*offsets}) == 1:
-        scaled = draft.cpu("Add", draft.cpu("Mul", size, ratio), int(offsets[0]))
-        return Extent(int(after.max()), scaled)
-    offset = _offset(site, axis, ratio)
-    if ((before + offset) // ratio != after).any():
-        raise UnfollowedError("its result's length is not in proportion to its input's")
-    return Extent(int(after.max()), draft.cpu("Div", draft.cpu("Add", size, offset), ratio))
+    places = np.arange(largest(size + shift))
+    has_begun = draft.cpu("Less", draft.size(shift - 1), places)
+    real = draft.cpu("And", has_begun, draft.cpu("Less", places, draft.size(size + shift)))
+    return laid_out(draft, x, axis, Extent(len(places), size, real))
 
 
-def _offset(site: Site, axis: int, stride: int) -> int:
-    if site.node.op_type == "Resize":
-        return 0
-    kernel = site.attribute("kernel_shape") or site.input(1).dims[2:]
-    pads, place = site.attribute("pads", [0] * 2 * len(kernel)), axis - 2
-    span = (kernel[place] - 1) * site.attribute("dilations", [1] * len(kernel))[place] + 1
-    rounding = (stride - 1) * site.attribute("ceil_mode", 0)
-    return int(sum(pads[place :: len(kernel)]) - span + stride + rounding)
+def _true_average(
+    site: Site, y: Padded, windows: Mapping[int, Windows], sizes: Mapping[int, Size]
+) -> Padded:
+    """Correct averages over whole windows for the places that the source counts."""
+    draft, view = site.draft, site.view
+    counts_pads = view.attribute("count_include_pad")
+    if counts_pads and view.opset < _NEW_AVERAGE_POOL and not view.attribute("ceil_mode"):
+        return y
+    factors = []
+    for axis, each in windows.items():
+        start, end = (
+            (0 - each.before, sizes[axis] + each.after) if counts_pads else (0, sizes[axis])
+        )
+        if not (_stay_inside(each, end) and (counts_pads or each.before == 0)):
+            factor = _correction(site, each, y.dims[axis], [start, end])
+            factors.append(
+                draft.cpu("Reshape", factor, [y.dims[axis]] + [1] * len(y.dims[axis + 1 :]))
+            )
+    if not factors:
+        return y
+    factor = factors[0]
+    for other in factors[1:]:
+        factor = draft.cpu("Mul", factor, other)
+    factor = draft.cpu("Cast", factor, to=element_of(y.dtype.name))
+    return y._replace(name=draft.npu("Mul", y.name, factor))
+
+
+def _correction(site: Site, windows: Windows, number: int, counted: Sequence[Size]) -> str:
+    """For each window, divide its size by the number of its places that are counted."""
+    draft = site.draft
+    places = (
+        np.arange(number)[:, None] * windows.stride + np.arange(windows.kernel) * windows.dilation
+    )
+    start, end = (draft.size(limit + windows.before) for limit in counted)
+    inside = draft.cpu(
+        "And", draft.cpu("Not", draft.cpu("Less", places, start)), draft.cpu("Less", places, end)
+    )
+    running = draft.cpu("CumSum", draft.cpu("Cast", inside, to=FLOAT), 1)
+    counts = draft.cpu("Max", draft.cpu("Gather", running, -1, axis=1), np.float32(1))
+    return draft.cpu("Div", np.float32(windows.kernel), counts)
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("AveragePool", "Conv", "ConvTranspose", "MaxPool"), window),
+    **dict.fromkeys(
+        ("AveragePool", "Conv", "ConvInteger", "LpPool", "MaxPool", "QLinearConv"), window
+    ),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), recurrence),
-    "Resize": resize,
+    "ConvTranspose": transposed_convolution,
 }

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from onnx_inlay.compiler.analysis.size_expressions import Point
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.ir.graph import Graph, Value
 from onnx_inlay.compiler.ir.provenance import Provenance
@@ -39,8 +40,9 @@ def bounded(job: Job, graph: Graph, provenance: Provenance, cpu: Cpu) -> Bounded
     dims = job.sizes.bounded_dims
     nodes = {n: (_result_of(n, graph, owners), b) for n, b in job.sizes.bounds if n not in dims}
     labels = [names[0] if names else "" for names in owners]
+    feeds = [(job.sizes.lengths_in(feed), feed) for feed in job.size_feeds]
     try:
-        result, values = cpu.call(_padded, graph, job.size_feeds, Bounds(dims, nodes), labels)
+        result, values = cpu.call(_padded, graph, feeds, Bounds(dims, nodes), labels)
     except ChildError as error:
         raise InputError(
             f"{job.source.name} cannot be padded to its bounds: {plain_message(error)}. "
@@ -59,7 +61,7 @@ def bounded(job: Job, graph: Graph, provenance: Provenance, cpu: Cpu) -> Bounded
 
 
 def _padded(
-    graph: Graph, feeds: Sequence[Feed], bounds: Bounds, labels: Sequence[str]
+    graph: Graph, feeds: Sequence[tuple[Point, Feed]], bounds: Bounds, labels: Sequence[str]
 ) -> tuple[PaddedModel, dict[str, Value]]:
     result = pad(graph, feeds, bounds, labels)
     declared = forget_output_shapes(result.model.graph)

@@ -7,6 +7,7 @@ from typing import Any
 from onnx_inlay.compiler.ir import order
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.prepare import constants, labels, shapes, weights
+from onnx_inlay.compiler.prepare.offset_windows import fix_window_sizes
 from onnx_inlay.compiler.prepare.optimise import optimised
 from onnx_inlay.compiler.prepare.tracing import trace
 from onnx_inlay.errors import InputError, ModelError
@@ -65,6 +66,7 @@ def write_prepared(
     labelled = GraphProto.FromString(model.graph.SerializeToString())
     declared = shapes.forget_output_shapes(model.graph)
     if as_written is None:
+        fix_window_sizes(model, skeleton.folder)
         _adopt(model, optimised(model, skeleton.folder, folder))
     else:
         notes.append(f"The graph is compiled as written, because {as_written}.")

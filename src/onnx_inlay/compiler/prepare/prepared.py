@@ -17,6 +17,7 @@ from onnx_inlay.compiler.ir.provenance import Provenance, SourceNode
 from onnx_inlay.compiler.prepare.bodies import count_bodies
 from onnx_inlay.compiler.prepare.bounded import bounded
 from onnx_inlay.compiler.prepare.observed_sizes import observe_sizes
+from onnx_inlay.compiler.prepare.offset_windows import held_for_windows
 from onnx_inlay.compiler.prepare.passes import MODEL, write_prepared
 from onnx_inlay.compiler.prepare.weights import locate
 from onnx_inlay.compiler.recipe import Reason, Recipe, Rewrite
@@ -29,7 +30,7 @@ from onnx_inlay.ort.errors import explain_refusal, plain_message
 from onnx_inlay.storage.stamps import digest
 from onnx_inlay.storage.store import Store, key
 
-_LAYOUT = 2
+_LAYOUT = 3
 """Of what an entry holds."""
 
 
@@ -134,8 +135,11 @@ class Preparer:
         provenance = Provenance(source_nodes, data["origins"], dict(data["folded"]))
         if not job.size_feeds:
             notes = data["notes"] + observe_sizes(job, graph, self._cpu)
-            return Prepared(graph, provenance, notes + self._count_bodies(graph))
+            return Prepared(
+                graph, provenance, notes + self._count_bodies(graph), held_for_windows(graph)
+            )
         graph, provenance, held, note = bounded(job, graph, provenance, self._cpu)
+        held = {**held_for_windows(graph), **held}
         observe_sizes(replace(job, feeds=[job.size_feeds[1]]), graph, self._cpu)
         return Prepared(graph, provenance, [*data["notes"], note, *self._count_bodies(graph)], held)
 
