@@ -190,6 +190,12 @@ def gather_nd_as_gather(net, rng):
     return net.GatherND(net.input(shape), indices, batch_dims=batch_axes)
 
 
+def gather_planes(net, rng):
+    shape = sizes(rng, rng.randint(3, 4), 2)
+    indices = integers(net, sizes(rng, 1), 0, shape[-2])
+    return net.Gather(net.input(shape), indices, axis=-2)
+
+
 def indices_from_the_start(net, rng):
     x, axis = net.input((4, 4)), rng.randint(-2, 1)
     distinct = net.random.permutation(4) - 4 * net.random.integers(0, 2, 4)

@@ -57,6 +57,7 @@ RULES = (
     integers.divide_the_sizes,
     integers.one_hot_by_comparing,
     indexing.gather_nd_as_gather,
+    indexing.gather_planes,
     indexing.indices_from_the_start,
     indexing.trilu_as_where,
     indexing.blocks_by_transposing,

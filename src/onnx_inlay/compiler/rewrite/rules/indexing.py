@@ -46,6 +46,19 @@ def indices_from_the_start(node: Node, op: Builder) -> Tensor:
     return op.copy(node, {indices: positive})[0]
 
 
+@rule("Gather")
+def gather_planes(node: Node, op: Builder) -> Tensor:
+    """With an axis of one after its own. A Gather of rows from several matrices can be wrong."""
+    x, indices = node.inputs
+    matrices = math.prod(x.shape[:-2])
+    takes_rows = node.get("axis") % x.rank == x.rank - 2 and matrices > 1
+    require(takes_rows and not indices.is_constant, "computed rows of several matrices")
+    planes = reshape(op, x, [matrices, x.shape[-2], 1, x.shape[-1]])
+    return reshape(
+        op, op.Gather(planes, reshape(op, indices, [indices.size]), axis=1), node.y.shape
+    )
+
+
 @rule("Trilu")
 def trilu_as_where(node: Node, op: Builder) -> Tensor:
     x, (rows, columns) = node.x, node.x.shape[-2:]
