@@ -30,6 +30,7 @@ from tests.support.free_graphs import (
     length,
     outcome,
     padded,
+    positions,
     random_model,
 )
 from tests.support.nets import Net
@@ -63,6 +64,41 @@ def test_a_window_that_leaves_its_axis_is_an_error(tmp_path, offset):
     session, *_ = padded(*CASES[name].save(tmp_path))
     with pytest.raises(Exception, match="runs past an end of its axis"):
         session.run(None, CASES[name].feed({"offset": 0}) | {"offset": np.array(offset)})
+
+
+def test_a_slice_from_an_offset_to_the_end_keeps_its_varying_size(tmp_path):
+    net = Net()
+    x, start = net.input((9, WIDTH)), net.input(name="start", value=ints(2))
+    model = net.save(tmp_path, net.Slice(x, start, net.Add(start, ints(1000))))
+    assert padded(model, net.feed).session.run(None, net.feed)[0].shape == (7, WIDTH)
+
+
+def test_positions_in_a_table_limit_the_sum_of_two_dimensions(tmp_path):
+    net = Net()
+    past, x = (net.input((1, 2, WIDTH), n, declared=(1, n, WIDTH)) for n in ("past", "new"))
+    keys = net.Concat(past, x, axis=1)
+    model = net.save(
+        tmp_path, net.Add(keys, net.Gather(net.normal(40, WIDTH), positions(net, keys)))
+    )
+    session, *_ = padded(model, net.feed, past=39, new=32)
+    feed = {"past": net.normal(1, 8, WIDTH), "new": net.normal(1, 32, WIDTH)}
+    assert stock.snr(stock.on_cpu(model, feed), session.run(None, feed)) > 100
+    with pytest.raises(Exception, match="the source's Gather does not take these sizes"):
+        session.run(None, feed | {"past": net.normal(1, 9, WIDTH)})
+
+
+def test_a_sampled_size_may_lead_to_one_that_the_data_decide(tmp_path, monkeypatch):
+    monkeypatch.delitem(size_rules.RULES, "Tanh")
+    net = Net()
+    x = net.Tanh(net.input((5, WIDTH), declared=("length", WIDTH)))
+    kept = net.Compress(
+        x, net.Greater(net.ReduceMax(x, ints(1), keepdims=0), 0.7), axis=0, name="kept"
+    )
+    model = net.save(tmp_path, net.ReduceMean(net.dense(kept, WIDTH), ints(0)))
+    session, _, heavy = padded(model, net.feed, length=9, kept=9)
+    feed = {"x": net.normal(8, WIDTH)}
+    assert stock.snr(stock.on_cpu(model, feed), session.run(None, feed)) > 100
+    assert heavy == []
 
 
 def test_a_size_that_the_source_refuses_names_the_op(tmp_path):

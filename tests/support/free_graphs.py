@@ -135,7 +135,7 @@ def pairs(net, x):
 def all_pairs(net, x):
     grid = net.Add(net.Unsqueeze(x, ints(1)), net.Unsqueeze(net.Tanh(x), ints(2)))
     flat = net.Softmax(net.Reshape(grid, ints(1, -1, WIDTH)), axis=1)
-    return net.ReduceSum(net.Reshape(flat, net.Shape(grid)), ints(1), keepdims=0)
+    return net.ReduceSum(net.Reshape(flat, net.Shape(grid), allowzero=1), ints(1), keepdims=0)
 
 
 def broadcast_at_odd_lengths(net, x):
@@ -177,6 +177,42 @@ def row_that_the_data_pick(net, x):
     """It is the third from one end or the other, which a shorter input lacks."""
     is_positive = net.Greater(net.ReduceSum(net.Tanh(x), keepdims=0), 0.0)
     return net.Add(x, net.Gather(x, net.Where(is_positive, np.int64(2), np.int64(-3)), axis=1))
+
+
+def places(net, x):
+    """Indices for the ND ops: every second row of the one batch."""
+    rows = net.Unsqueeze(
+        net.Slice(positions(net, x), ints(0), ints(END), ints(0), ints(2)), ints(1)
+    )
+    return net.Concat(net.Mul(rows, ints(0)), rows, axis=1)
+
+
+def every_other_assigned(net, x):
+    indices = places(net, x)
+    return net.ScatterND(x, indices, net.Neg(net.GatherND(x, indices)))
+
+
+def best_row(net, x):
+    best = net.ArgMax(net.ReduceSum(x, ints(2), keepdims=0), axis=1)
+    return net.Add(x, net.GatherND(x, net.Concat(ints(0)[None], best, axis=1)))
+
+
+def first_row_assigned(net, x):
+    return net.ScatterElements(
+        x, np.zeros((1, 1, WIDTH), np.int64), net.ReduceMax(x, ints(1)), axis=1
+    )
+
+
+def spectrum(net, x):
+    frames = net.STFT(net.Reshape(x, ints(1, -1, 1)), np.int64(6), np.hanning(6).astype(np.float32))
+    return net.Reshape(frames, ints(1, -1, WIDTH))
+
+
+def heads_padded_to_a_multiple(net, x):
+    heads = net.Transpose(net.Reshape(x, ints(-1, 2, WIDTH // 2)), perm=[1, 0, 2])
+    room = net.Mod(net.Neg(length(net, x)), ints(3))
+    longer = net.Pad(heads, net.Concat(ints(0), room, ints(0, 0, 0, 0), axis=0))
+    return net.Reshape(net.Transpose(longer, perm=[1, 0, 2]), ints(1, -1, WIDTH))
 
 
 def instance_norm(net, x, channels=WIDTH):
@@ -291,6 +327,11 @@ STEPS = {
     "best elements": lambda net, x: net.Add(
         x, net.GatherElements(x, net.ArgMax(x, axis=1), axis=1)
     ),
+    "every other assigned": every_other_assigned,
+    "first row assigned": first_row_assigned,
+    "best row": best_row,
+    "spectrum": spectrum,
+    "heads padded to a multiple": heads_padded_to_a_multiple,
     "in groups": along_time(in_groups),
     "shuffled pixels": along_time(shuffled_pixels),
 }

@@ -28,7 +28,7 @@ from onnx_inlay.compiler.analysis.size_view import UnknownSizeError, View
 from onnx_inlay.compiler.analysis.size_windows import runs_of
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.formats import schema
-from onnx_inlay.formats.schema import TensorProto
+from onnx_inlay.formats.schema import NodeProto, TensorProto
 
 MOST_ELEMENTS = 64
 """Of a tensor that is followed. Pads for eight axes have 16."""
@@ -40,6 +40,20 @@ _CASTS = {
     TensorProto.INT64: "ToInteger",
 }
 _Shape = Sequence[int]
+
+
+def tensor_of_constant(node: NodeProto) -> TensorProto | None:
+    """Return a Constant node's value, unless it is sparse or text."""
+    (given,) = node.attribute
+    numbers = {
+        "value_float": np.array(given.f, np.float32),
+        "value_floats": np.array(given.floats, np.float32),
+        "value_int": np.array(given.i, np.int64),
+        "value_ints": np.array(given.ints, np.int64),
+    }
+    if given.name in numbers:
+        return schema.make_tensor("", numbers[given.name])
+    return given.t if given.name == "value" else None
 
 
 def content_of_tensor(tensor: TensorProto) -> Any:

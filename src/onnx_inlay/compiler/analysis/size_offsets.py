@@ -1,16 +1,15 @@
 """Find the distance between two integers that the data decide, where the data cancel out."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from onnx_inlay.compiler.analysis.size_contents import MOST_ELEMENTS
+from onnx_inlay.compiler.analysis.size_contents import MOST_ELEMENTS, tensor_of_constant
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Value, is_random
 from onnx_inlay.compiler.ir.order import execution_order
 from onnx_inlay.formats import schema
-from onnx_inlay.formats.schema import GraphProto, NodeProto
+from onnx_inlay.formats.schema import GraphProto, NodeProto, TensorProto
 
 Element = tuple[str, int]
 """A value's name, and a place in it."""
@@ -45,8 +44,8 @@ class Offsets:
         for tensor in (tensor for tensor in graph.initializer if tensor.name not in inputs):
             self._constant(tensor.name, tensor)
         for node in (graph.node[index] for index in execution_order(graph)):
-            if node.op_type == "Constant" and node.attribute[0].HasField("t"):
-                self._constant(node.output[0], node.attribute[0].t)
+            if node.op_type == "Constant" and (value := tensor_of_constant(node)):
+                self._constant(node.output[0], value)
             elif len(node.output) == 1 and self._is_small(node.output[0]) and not is_random(node):
                 self._sums[node.output[0]] = self._followed(node) or self.of(self._first_like(node))
 
@@ -66,7 +65,7 @@ class Offsets:
         is_index = value.dtype in (np.int32, np.int64)
         return is_index and value.fixed and value.elements <= MOST_ELEMENTS
 
-    def _constant(self, name: str, tensor: Any) -> None:
+    def _constant(self, name: str, tensor: TensorProto) -> None:
         if self._is_small(name) and not tensor.external_data:
             numbers = schema.array_of(tensor).ravel().tolist()
             self._sums[name] = [combined({}, {None: number}, 1) for number in numbers]

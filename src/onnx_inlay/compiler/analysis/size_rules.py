@@ -257,9 +257,6 @@ def _split(view: View) -> Results:
 def _gather(view: View) -> Results:
     shape = view.shape(0)
     axis = view.attribute("axis", view.attribute("gather_axis", 0)) % len(shape)
-    indices = view.content_of(view.node.input[1])
-    for index in () if indices is None else dict.fromkeys(indices.flat):
-        view.require(less(where(less(index, 0), -1 - index, index), shape[axis]))
     return [[*shape[:axis], *view.shape(1), *shape[axis + 1 :]]]
 
 
@@ -327,7 +324,8 @@ def _blocks(view: View) -> Results:
 def _recurrence(view: View) -> Results:
     first, second, _ = view.shape(0)
     directions, _, width = view.shape(2)
-    view.require(less(0, first * second))
+    # ONNX Runtime accepts an LSTM of zero steps. Other empty inputs can abort it.
+    view.require(less(0, second if view.node.op_type == "LSTM" else first * second))
     if view.attribute("layout"):
         return [[first, second, directions, width], [first, directions, width]]
     _same(view, second, *(view.shape(slot)[1] for slot in (5, 6) if view.has(slot)))

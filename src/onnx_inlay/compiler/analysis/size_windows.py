@@ -17,6 +17,8 @@ from onnx_inlay.compiler.analysis.size_view import UnknownSizeError, View
 _ENDLESS = 2**31 - 1, 2**63 - 1
 """As a Slice's end, ONNX Runtime takes these for the far side, whichever way it goes."""
 _PAST_ANY_SIZE = 2**40
+_DILATED_AVERAGES = 19
+"""The opset that gave AveragePool dilations."""
 
 
 class Windows(NamedTuple):
@@ -58,7 +60,7 @@ def windows_of(view: View) -> list[Windows]:
         if mode.startswith("SAME"):
             steps = quotient_rounded_up(size, stride) - 1
             total = steps * stride + (kernel if is_pool else span) - size
-            if is_pool:
+            if is_plain_pool(view):
                 view.require(at_most(0, total))
             before = quotient(total + 1 if mode == "SAME_LOWER" else total, 2)
             after = total - before
@@ -76,6 +78,16 @@ def windows_of(view: View) -> list[Windows]:
             view.require(at_most(0, number))
         found.append(Windows(kernel, stride, dilation, before, after, number))
     return found
+
+
+def is_plain_pool(view: View) -> bool:
+    """Does ONNX Runtime run it with its older kernel, which differs at an axis's ends?
+
+    That one refuses negative pads, and counts the whole of a window that overhangs them.
+    """
+    if view.node.op_type == "AveragePool":
+        return view.opset < _DILATED_AVERAGES and not view.attribute("ceil_mode")
+    return view.node.op_type == "MaxPool" and max(view.attribute("dilations", [1])) == 1
 
 
 def transposed_sizes(view: View) -> list[Size]:

@@ -5,15 +5,15 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from onnx_inlay.compiler.analysis.size_contents import (
     MOST_ELEMENTS,
     content_of_tensor,
     contents_of,
     objects,
+    tensor_of_constant,
 )
 from onnx_inlay.compiler.analysis.size_expressions import Domain, Size, apply, at_most
+from onnx_inlay.compiler.analysis.size_positions import Positions
 from onnx_inlay.compiler.analysis.size_rules import RULES
 from onnx_inlay.compiler.analysis.size_sampling import Observed, fitted
 from onnx_inlay.compiler.analysis.size_view import Sizes, UnknownSizeError, View
@@ -27,7 +27,9 @@ _FIRST_SETTING = dict.fromkeys(("ConstantOfShape", "Range"), 0) | dict.fromkeys(
     ops.family("Expand OneHot Pad Reshape Resize Slice Split Tile TopK Upsample"), 1
 )
 """From this input on, their contents decide the result's shape."""
-_CHOOSING = ops.SELECTIONS - {"TopK"}
+CHOOSING = ops.SELECTIONS - {"TopK"}
+"""The data decide how many elements these give."""
+_KEEP_OTHER_AXES = ops.family("Compress Pad Slice Tile TopK Unique")
 _OPERATOR_SETS = ("", "ai.onnx", "com.microsoft")
 
 
@@ -64,6 +66,7 @@ class SizeAnalysis:
         self.of_sizes: set[str] = set()
         """The values that follow from constants and bounded sizes alone, such as positions."""
         self._contents: dict[str, Any] = {}
+        self._positions = Positions()
         self._opset = next(
             (o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), 0
         )
@@ -99,7 +102,7 @@ class SizeAnalysis:
     def _visit(self, node: NodeProto) -> None:
         view, results = self.view(node), [name for name in node.output if name]
         if node.op_type == "Constant":
-            if tensor := _tensor_of(view):
+            if tensor := tensor_of_constant(node):
                 self._constant(node.output[0], tensor)
             return
         with contextlib.suppress(UnknownSizeError):
@@ -113,7 +116,7 @@ class SizeAnalysis:
         if reads_a_shape or is_repeatable:
             self.of_sizes.update(results)
         for each in (each for each in self._known.decided if each.value in results):
-            self._decide(each)
+            self._decide(node, each)
 
     def _apply_rules(self, view: View) -> None:
         node = view.node
@@ -128,6 +131,8 @@ class SizeAnalysis:
         for size in dict.fromkeys(sizes):
             view.require(at_most(0, size))
         self.shapes.update(pair for pair in zip(node.output, shapes, strict=True) if pair[0])
+        with contextlib.suppress(UnknownSizeError):
+            self._positions.visit(view)
         is_fixed = all(isinstance(size, int) and size >= 0 for size in sizes)
         if is_fixed and max(map(math.prod, shapes)) <= MOST_ELEMENTS:
             self._contents.update(zip(node.output, contents_of(view, shapes), strict=True))
@@ -135,7 +140,7 @@ class SizeAnalysis:
     def _sample(self, node: NodeProto, name: str) -> None:
         reads = schema.reads(node)
         settings = node.input[_FIRST_SETTING.get(node.op_type, len(node.input)) :]
-        if node.op_type in _CHOOSING or any(schema.subgraphs(node)):
+        if node.op_type in CHOOSING or any(schema.subgraphs(node)):
             settings = node.input[: 2 if node.op_type in ("If", "Loop") else None]
         follows_sizes = self.of_sizes.issuperset(filter(None, settings))
         if self._known.observe and follows_sizes and all(n in self.shapes for n in reads):
@@ -145,7 +150,7 @@ class SizeAnalysis:
                 self.shapes[name] = shape
                 self.sampled.add(name)
 
-    def _decide(self, decided: Decided) -> None:
+    def _decide(self, node: NodeProto, decided: Decided) -> None:
         name, size, sample = (
             decided.value,
             self.domain.dimensions[decided.dimension],
@@ -157,7 +162,8 @@ class SizeAnalysis:
             self.shapes[name], self._contents[name] = sample.shape, objects([element], sample.shape)
             self.of_sizes.add(name)
         else:
-            shape = self.shapes.get(name, sample.shape)
+            shape = self.shapes.get(node.input[0], ()) if node.op_type in _KEEP_OTHER_AXES else ()
+            shape = self.shapes.get(name, shape if len(shape) == sample.ndim else sample.shape)
             self.shapes[name] = (*shape[: decided.axis], size, *shape[decided.axis + 1 :])
 
 
@@ -168,14 +174,3 @@ def analyse_sizes(model: ModelProto, domain: Domain, known: Known) -> SizeAnalys
         if domain.valid.all() or not domain.valid.any():
             return found
         domain = domain.narrowed()
-
-
-def _tensor_of(view: View) -> TensorProto | None:
-    """Return a Constant node's value, unless it is sparse or text."""
-    name = view.node.attribute[0].name
-    if name == "value":
-        return view.node.attribute[0].t
-    if name.startswith(("value_int", "value_float")):
-        dtype = np.int64 if name.startswith("value_int") else np.float32
-        return schema.make_tensor("", np.array(view.attribute(name, []), dtype))
-    return None

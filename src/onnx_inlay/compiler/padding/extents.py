@@ -130,7 +130,12 @@ def with_the_end_repeated(draft: Draft, x: Padded, axis: int) -> Padded:
 def gathered(draft: Draft, x: Padded, axis: int, indices: str, result: Extent) -> Padded:
     """`indices` has a place in `x` for every position of the result, real or not."""
     indices = draft.cpu("Cast", indices, to=INT32)
-    return x.along(axis, result, draft.npu("Gather", x.name, indices, axis=axis))
+    if axis != len(x.dims) - 2 or (matrices := math.prod(x.dims[:axis])) == 1:
+        return x.along(axis, result, draft.npu("Gather", x.name, indices, axis=axis))
+    # An NPU can get computed rows of several matrices wrong, and the same planes right.
+    planes = draft.npu("Reshape", x.name, [matrices, x.dims[axis], 1, x.dims[-1]])
+    y = x.along(axis, result, draft.npu("Gather", planes, indices, axis=1))
+    return y._replace(name=draft.npu("Reshape", y.name, y.dims))
 
 
 def picked(draft: Draft, x: Padded, axis: int, slots: str, result: Extent) -> Padded:

@@ -71,17 +71,19 @@ def guard_decided(draft: Draft, maker: NodeProto, decided: Decided) -> None:
     draft.writing(name, "Reshape", unguarded, _added(draft, draft.cpu("Shape", unguarded), guards))
 
 
-def guard_sampled(draft: Draft, maker: NodeProto, name: str, shape: Sizes) -> str:
-    """Make whatever reads a value wait until it has the shape that was guessed for it."""
-    unguarded = _rename_result(maker, name)
+def guard_sampled(draft: Draft, maker: NodeProto, name: str, shape: Sizes, *, late: bool) -> None:
+    """Check that a value has the shape that was guessed for it. Its readers wait, unless `late`."""
+    unguarded = name if late else _rename_result(maker, name)
     actual = draft.cpu("Shape", unguarded)
     failure = (
         f"the result of {maker.op_type} has a size that the compile did not foresee. "
         "List the sizes that you need with --dim"
     )
     guard = _guard(draft, failure, draft.cpu("Equal", actual, draft.shape(shape)))
-    draft.writing(name, "Reshape", unguarded, _added(draft, actual, [guard]))
-    return guard
+    if late:
+        draft.late_guards.append(guard)
+    else:
+        draft.writing(name, "Reshape", unguarded, _added(draft, actual, [guard]))
 
 
 def attach_late_guards(draft: Draft, graph: Graph) -> None:

@@ -31,12 +31,11 @@ _MOST_GIVEN = 3
 
 
 class _Lengths(NamedTuple):
-    """Points at which the source ran."""
-
     shortest: Point | None
     between: Point | None
     longest: Point
     others: list[Point]
+    """For sampling. A dimension is zero in one of them only if the source ran so."""
 
 
 def at_several_lengths(job: Job, cpu: Cpu) -> Job:
@@ -132,8 +131,8 @@ def _try_lengths(
         run(longest := sizes.bounded_dims)  # for its error
     short = [*points.shortest(caches), own]
     shortest = first(short, telling=True) or first(short)
-    groups = [*points.scattered(), *(points.empty(name) for name in own if tries_empty)]
-    others = [point for point in map(first, groups) if point]
+    empties = [first(points.empty(name)) for name in own if tries_empty]
+    others = [*points.scattered(), *filter(None, empties)]
     return _Lengths(shortest, first(points.between()), longest, others)
 
 

@@ -88,7 +88,8 @@ def pad(site: Site) -> list[Padded]:
             continue
         if mode == "constant":  # one more position holds the value
             one_more = [0] * len(x.axes) + [int(each == axis) for each in x.axes]
-            x = Padded(draft.npu("Pad", x.name, one_more, value), x.dtype, x.extents)
+            name = draft.npu("Pad", x.name, one_more, value)
+            x = Padded(name, x.dtype, x.along(axis, extent_of(own.bound + 1), name).extents)
         amounts = draft.shape([before, after])
         slots = draft.cpu("Pad", layout.slots_of(draft, own), amounts, own.bound, mode=mode)
         x = layout.picked(draft, x, axis, slots, result)

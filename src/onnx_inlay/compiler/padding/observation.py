@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx_inlay.compiler.analysis.size_expressions import Point
 from onnx_inlay.compiler.analysis.size_sampling import Observed
-from onnx_inlay.compiler.analysis.sizes import Decided
+from onnx_inlay.compiler.analysis.sizes import CHOOSING, Decided, SizeAnalysis
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.errors import InputError
 from onnx_inlay.formats import schema
@@ -18,6 +18,7 @@ from onnx_inlay.ort.sessions import Feed, open_on_cpu, run_feeds
 
 _SHAPE, _GIVEN = "/inlay_shape", "/inlay_unused"
 _LONGEST_SHAPE = 8
+_FORCED_SIZES = 6
 
 
 class Observer:
@@ -40,7 +41,10 @@ class Observer:
         tensors = [name for name in graph.producer if graph.values[name].element]
         session = _session(graph, tensors, [], [each.value for each in decided])
         runs: list[tuple[Point, Feed]] = []
-        for number, (point, feed) in enumerate([*self._feeds] * (3 if decided else 1)):
+        by_point = {tuple(point.values()): (point, feed) for point, feed in self._feeds}
+        distinct = list(by_point.values())
+        for number in range(max(len(distinct), _FORCED_SIZES if decided else 0)):
+            point, feed = distinct[number % len(distinct)]
             sizes = {each.dimension: _forced_size(each, number) for each in decided}
             forced = {each.value: _at(each, sizes[each.dimension]) for each in decided}
             with contextlib.suppress(Exception):  # the model need not take every length
@@ -56,7 +60,7 @@ def sample_size(decided: Decided) -> int:
 def _forced_size(decided: Decided, run: int) -> int:
     bound = decided.bound
     sizes = bound, sample_size(decided), bound - 1, bound // 2, 2, 1
-    return min(max(sizes[run % len(sizes)], 1), bound)
+    return min(max(sizes[run % _FORCED_SIZES], 1), bound)
 
 
 def _at(decided: Decided, size: int) -> Any:
@@ -65,19 +69,28 @@ def _at(decided: Decided, size: int) -> Any:
     return decided.sample.take(range(size), decided.axis, mode="wrap")
 
 
-def find_decided(graph: Graph, feed: Feed, results: Mapping[str, tuple[str, int]]) -> list[Decided]:
-    """`results` has a value and its bound for each node that a flag names."""
+def find_decided(
+    graph: Graph, feed: Feed, results: Mapping[str, tuple[str, int]], without: SizeAnalysis
+) -> list[Decided]:
+    """Find where each flagged node's size arises, among the values that `without` cannot explain.
+
+    `results` has a value and its bound for each node that a flag names.
+    """
     makers = (graph.producer[value] for value, _ in results.values())
     earlier = sorted(graph.reach(makers, graph.predecessors) - graph.constant_nodes)
     names = [name for node in earlier for name in graph.writes[node] if graph.values[name].is_array]
-    (values,) = run_feeds(_session(graph, [], names, []), [feed]) if results else [{}]
-    return [_first_carrier(graph, values, flag, *found) for flag, found in results.items()]
+    (values,) = run_feeds(_session(graph, [], names, []), [feed])
+    return [_first_carrier(graph, without, values, flag, *found) for flag, found in results.items()]
 
 
-def _first_carrier(graph: Graph, values: Feed, flag: str, result: str, bound: int) -> Decided:
+def _first_carrier(
+    graph: Graph, without: SizeAnalysis, values: Feed, flag: str, result: str, bound: int
+) -> Decided:
     """Several nodes may take one size, and all must see it change."""
 
     def free_axes(name: str) -> list[int]:
+        if name in without.shapes and name != result:
+            return []
         declared = graph.values[name].shape or (None,) * values[name].ndim
         return [axis for axis, size in enumerate(declared) if not isinstance(size, int)]
 
@@ -92,7 +105,9 @@ def _first_carrier(graph: Graph, values: Feed, flag: str, result: str, bound: in
         return next((a for a in free_axes(name) if values[name].shape[a] == size), None)
 
     def carrying(node: int) -> list[str]:
-        read = [name for name in graph.reads[node] if name in values]
+        if graph.nodes[node].op_type in CHOOSING:
+            return []
+        read = [n for n in graph.reads[node] if n in values and n not in without.of_sizes]
         small = (name for name in read if values[name].size <= _LONGEST_SHAPE)
         return [
             *(n for n in read if axis_of(n) is not None),

@@ -70,12 +70,14 @@ def data_dependent(op_type: str, label: str, root: int | None = None) -> Reason:
 def pad(
     graph: Graph, feeds: Sequence[tuple[Point, Feed]], bounds: Bounds, labels: Sequence[str]
 ) -> PaddedModel:
-    """Pad a graph, given feeds that the source takes. The second of them is typical.
+    """Pad a graph, given feeds of several sizes. The second of them is typical.
 
     A dimension may be empty only if it is in one of the feeds.
     """
     point, typical = feeds[1]
-    decided = find_decided(graph, typical, bounds.of_nodes)
+    decided = []
+    if bounds.of_nodes:
+        decided = find_decided(graph, typical, bounds.of_nodes, _analysed(graph, feeds, bounds, []))
     padder = _Padder(graph, _analysed(graph, feeds, bounds, decided), decided, labels)
     return padder.result(bounds, {**point, **{d.dimension: sample_size(d) for d in decided}})
 
@@ -89,7 +91,8 @@ def _analysed(
         if all(point[name] for point in points):
             domain.require(less(0, domain.dimensions[name]), f"the source does not take {name}=0")
     shapes = {n: v.shape for n, v in graph.values.items() if v.fixed or n in graph.inputs}
-    known = Known(shapes, decided, Observer(graph, feeds, decided).shapes_of)
+    is_final = len(decided) == len(bounds.of_nodes)
+    known = Known(shapes, decided, Observer(graph, feeds, decided).shapes_of if is_final else None)
     sizes = analyse_sizes(graph.model, domain, known)
     if not sizes.domain.valid.any():
         raise InputError("no size within the bounds fits all of the model's nodes. Raise --up-to.")
@@ -147,9 +150,9 @@ class _Padder:
             self._write_random(node)
         else:
             self._write_padded(index, node)
-        for name in self._sizes.sampled.intersection(node.output):
+        for name in sorted(self._sizes.sampled.intersection(graph.writes[index])):
             if name not in self._forms.computed and not self._forms.is_constant(name):
-                self._guard_sampled(node, name)
+                self._guard_sampled(index, node, name)
 
     def _is_bounded(self, name: str) -> bool:
         return name in self._sizes.shapes and self._graph.values[name].is_array
@@ -228,12 +231,12 @@ class _Padder:
                 raise UnfollowedError("its result's sizes do not follow its inputs'")
         return results
 
-    def _guard_sampled(self, node: NodeProto, name: str) -> None:
+    def _guard_sampled(self, index: int, node: NodeProto, name: str) -> None:
+        """A node that decides a size cannot wait for sizes, and one for a shape reads no value."""
         graph = self._graph
-        guard = guards.guard_sampled(self._draft, node, name, self._sizes.shapes[name])
         readers = {graph.nodes[reader].op_type for reader in graph.consumers.get(name, ())}
-        if readers and readers <= {"Shape", "Size"}:
-            self._draft.late_guards.append(guard)
+        late = index in self._deciding or (bool(readers) and readers <= {"Shape", "Size"})
+        guards.guard_sampled(self._draft, node, name, self._sizes.shapes[name], late=late)
 
     def _work(self, size_of: Callable[[Size], int]) -> int:
         values = self._graph.values

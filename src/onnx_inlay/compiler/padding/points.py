@@ -39,17 +39,14 @@ class Points:
         rows = self._rows[(self._rows >= least).all(axis=1)]
         return list(self._ranked(rows, rows.sum(axis=1)))
 
-    def near(self, wanted: Any) -> list[Point]:
-        rows = self._rows[self._rows.all(axis=1)]
-        return list(self._ranked(rows, abs(rows - wanted).sum(axis=1)))
-
     def between(self) -> list[Point]:
-        return self.near(self._bounds // 2 + 1)
+        return self._near(self._bounds // 2 + 1)
 
-    def scattered(self) -> list[list[Point]]:
-        """List candidates for points that tell apart the dimensions, and a stride's residues."""
-        halved = np.where(np.eye(len(self._names)), self._bounds // 3, self._bounds)
-        return [self.near(wanted) for wanted in (self._bounds - 1, self._bounds - 2, *halved)]
+    def scattered(self) -> list[Point]:
+        """List points that tell apart the dimensions, and a stride's residues."""
+        cut = np.where(np.eye(len(self._names)), self._bounds // 3, self._bounds)
+        wanted = self._bounds - 1, self._bounds - 2, *cut
+        return [point for each in wanted for point in self._near(each)[:1]]
 
     def empty(self, name: str) -> list[Point]:
         """List candidates at which one dimension is zero, and the others are like the sample's."""
@@ -67,6 +64,10 @@ class Points:
             inner = np.random.default_rng(0).choice(len(rows) - 2 * ends, most - 2 * ends, False)
             rows = rows[[*range(ends), *sorted(inner + ends), *range(len(rows) - ends, len(rows))]]
         return [self._point(row) for row in rows]
+
+    def _near(self, wanted: Any) -> list[Point]:
+        rows = self._rows[self._rows.all(axis=1)]
+        return list(self._ranked(rows, abs(rows - wanted).sum(axis=1)))
 
     def _ranked(self, rows: Any, costs: Any) -> Iterator[Point]:
         order = np.argsort(costs, kind="stable")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -78,11 +79,23 @@ def cumulative_sum(site: Site) -> list[Padded]:
 
 def top_k(site: Site) -> list[Padded]:
     x = without_holes(site.draft, site.input(0), [axis := site.view.axis(-1)])
-    x = filled(site.draft, x, [axis], -math.inf if site.view.attribute("largest", 1) else math.inf)
+    if x.extents[axis].is_padded:
+        x = filled(site.draft, x, [axis], _ranked_last(site, x))
     taken = extent_of(site.result_shape[axis])
     if not site.view.attribute("sorted", 1) and (taken.is_padded or x.extents[axis].is_padded):
         raise UnfollowedError("the order of its unsorted results depends on the length")
     return site.again({0: x, 1: [taken.bound]}, x.along(axis, taken, "").extents)
+
+
+def _ranked_last(site: Site, x: Padded) -> Any:
+    """Return a value that TopK takes after every real one. An NPU's can misplace an infinity."""
+    draft, sign = site.draft, -1 if site.view.attribute("largest", 1) else 1
+    if x.dtype.kind != "f":
+        return sign * math.inf
+    with_zeros = filled(draft, x, x.axes, 0).name
+    last = draft.npu("ReduceMin" if sign < 0 else "ReduceMax", with_zeros, keepdims=0)
+    margin = draft.npu("Add", draft.npu("Abs", last), x.dtype.type(1))
+    return draft.npu("Sub" if sign < 0 else "Add", last, margin)
 
 
 def dynamic_quantisation(site: Site) -> list[Padded]:

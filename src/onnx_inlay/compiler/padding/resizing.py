@@ -4,6 +4,8 @@ A whole-number enlargement reads the same places at every length, and stays one 
 CPU resizes the positions themselves, and so tells the NPU which to read and how to blend them.
 """
 
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,13 @@ import numpy as np
 from onnx_inlay.compiler.analysis.size_expressions import (
     Expression,
     Size,
+    apply,
+    both,
+    equal,
     largest,
+    less,
+    negation,
+    where,
 )
 from onnx_inlay.compiler.analysis.size_rules import resize_scales
 from onnx_inlay.compiler.padding.extents import (
@@ -49,8 +57,9 @@ def resize(site: Site) -> list[Padded]:
     left_over: list[Any] = []
     for axis, size in enumerate(shape):
         own, scale = x.extents[axis], None if scales is None else scales.get(axis, np.float32(1))
-        if isinstance(size, int) and not own.is_padded and not isinstance(scale, Expression):
-            left_over.append(scale if scales else size / max(own.bound, 1))
+        is_fixed = isinstance(size, int) and not own.is_padded and not isinstance(scale, Expression)
+        if is_fixed and not _may_only_shift(site, axis, scale):
+            left_over.append(scale if scales else largest(size) / max(own.bound, 1))
         elif size == own.size and (scale is None or scale == 1):
             left_over.append(1)
         elif factor := _whole_factor(site, own.size, size, scale):
@@ -69,6 +78,16 @@ def resize(site: Site) -> list[Padded]:
         {2: np.array(left_over, np.float32)} if scales else {3: [each.bound for each in extents]}
     )
     return site.again({0: x, **settings}, extents, axes=None)
+
+
+def _may_only_shift(site: Site, axis: int, scale: Any) -> bool:
+    """Can a scale other than one leave an axis's size as it is?
+
+    ONNX Runtime then still moves its positions, unless no other axis changes either.
+    """
+    before, after = site.view.shape(0)[axis], site.result_shape[axis]
+    is_scaled = scale is not None and negation(equal(scale, np.float32(1)))
+    return both(is_scaled, both(equal(before, after), less(0, after))) is not False
 
 
 def _whole_factor(site: Site, before: Size, after: Size, scale: Any) -> int:
@@ -98,7 +117,12 @@ def _resized_by_position(site: Site, x: Padded, axis: int, scale: Any) -> Padded
         return _resized_by_matrix(site, x, axis, scale)
     row = np.arange(own.bound, dtype=np.float32)[None]
     row_of_places = draft.cpu("Slice", row, [0], draft.size(own.size), [1])
-    places = _on_the_cpu(site, row_of_places, 1, site.result_shape[axis], scale)
+    rows = 1
+    if _may_only_shift(site, axis, scale):  # a second row stands for a change in any axis
+        is_same = reduce(both, map(equal, site.view.shape(0), site.result_shape))
+        rows = where(is_same, 1, 2)
+    places = _on_the_cpu(site, row_of_places, [rows, result.size], [rows, scale])
+    places = draft.cpu("Slice", places, [0], [1], [0])
     places = draft.cpu("Reshape", to_bounds(draft, places, _FLOAT32, [ONE, result]), [result.bound])
     below = draft.cpu("Cast", places, to=INT64)
     low = gathered(draft, x, axis, below, result)
@@ -122,10 +146,12 @@ def _resized_by_matrix(site: Site, x: Padded, axis: int, scale: Any) -> Padded:
     draft, own, result = site.draft, x.extents[axis], extent_of(site.result_shape[axis])
     if own.bound * max(own.bound, result.bound) > _LARGEST_MATRIX:
         raise UnfollowedError("it blends many positions of a long axis")
+    if _may_only_shift(site, axis, scale):
+        raise UnfollowedError("its scale changes some sizes and not others")
     places = np.arange(own.bound)
     real = draft.cpu("Slice", places, [0], draft.size(own.size))
     identity = draft.cpu("Cast", draft.cpu("Equal", places[:, None], real), to=FLOAT)
-    matrix = _on_the_cpu(site, identity, own.bound, result.size, scale)
+    matrix = _on_the_cpu(site, identity, [own.bound, result.size], [1, scale])
     matrix = to_bounds(draft, matrix, _FLOAT32, [extent_of(own.bound), result])
     matrix = draft.cpu("Cast", matrix, to=element_of(x.dtype.name))
     order = list(x.axes)
@@ -139,14 +165,15 @@ def _resized_by_matrix(site: Site, x: Padded, axis: int, scale: Any) -> Padded:
     return Padded(name, x.dtype, x.along(axis, result, name).extents)
 
 
-def _on_the_cpu(site: Site, matrix: str, rows: int, size: Size, scale: Any) -> str:
-    """Resize a matrix's rows as the node does its axis."""
+def _on_the_cpu(site: Site, matrix: str, sizes: Sequence[Size], scales: Sequence[Any]) -> str:
+    """Resize a matrix as the node would, by sizes or else by scales."""
     draft, nothing = site.draft, np.zeros(0, np.float32)
     operands: tuple[Any, ...]
-    if scale is None:
-        operands = nothing, nothing if draft.opset < 13 else "", draft.shape([rows, size])
+    if scales[-1] is None:
+        operands = nothing, nothing if draft.opset < 13 else "", draft.shape(sizes)
     else:
-        operands = nothing, draft.cpu("Concat", np.ones(1, np.float32), draft.size(scale), axis=0)
+        parts = (draft.size(apply("ToFloat", scale)) for scale in scales)
+        operands = nothing, draft.cpu("Concat", *parts, axis=0)
     settings = [each for each in site.node.attribute if each.name != "axes"]
     return draft.cpu_with("Resize", [matrix, *operands], settings)
 

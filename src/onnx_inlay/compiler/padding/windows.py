@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from onnx_inlay.compiler.analysis.size_expressions import Size, at_most, either, equal, largest
-from onnx_inlay.compiler.analysis.size_windows import Windows, windows_of
+from onnx_inlay.compiler.analysis.size_windows import Windows, is_plain_pool, windows_of
 from onnx_inlay.compiler.padding.extents import (
     Extent,
     Padded,
@@ -21,27 +21,29 @@ from onnx_inlay.compiler.padding.products import aligned
 from onnx_inlay.compiler.padding.site import Rule, Site
 from onnx_inlay.formats.elements import FLOAT, INT32, element_of
 
-_NEW_AVERAGE_POOL = 19
-"""The opset from which ONNX Runtime never counts places past a pool's own padding."""
-
 
 def window(site: Site) -> list[Padded]:
     """Run a Conv or a pool with explicit pads, over the longest input's windows."""
     draft, op_type, x = site.draft, site.node.op_type, _spatial_input(site)
-    axes = x.padded_among(x.axes[2:])
     extents = [x.extents[0], *map(extent_of, site.result_shape[1:])]
-    if not axes:
+    if not x.padded_among(x.axes[2:]):
         return site.again({0: x}, extents)
     windows = dict(enumerate(windows_of(site.view), 2))
     sizes = {axis: x.extents[axis].size for axis in windows}
-    overrun = [axis for axis in axes if not _stay_inside(windows[axis], sizes[axis])]
     fixed_pads = {axis: 0 - largest(0 - each.before) for axis, each in windows.items()}
     if min(fixed_pads.values()) < 0:
         raise UnfollowedError("its own padding is negative at some sizes")
-    shifted = [axis for axis in axes if windows[axis].before != fixed_pads[axis]]
-    for axis in shifted:
-        x = _shifted(site, x, axis, windows[axis].before - fixed_pads[axis])
-    x = filled(draft, x, sorted({*overrun, *shifted}), _neutral(site))
+    read_past = []
+    for axis, each in windows.items():
+        shift = each.before - fixed_pads[axis]
+        reach = (extents[axis].bound - 1) * each.stride + each.span - fixed_pads[axis]
+        # A pool's pads must be shorter than its kernel, however far a dilated window reaches.
+        is_too_short = "Pool" in op_type and reach - x.dims[axis] >= each.kernel
+        if shift != 0 or is_too_short:
+            x = _shifted(site, x, axis, shift, reach if is_too_short else 0)
+        if shift != 0 or not _stay_inside(each, sizes[axis]):
+            read_past.append(axis)
+    x = filled(draft, x, read_past, _neutral(site))
     before, after = list(fixed_pads.values()), []
     for axis, each in windows.items():
         room = x.dims[axis] + fixed_pads[axis] - each.span
@@ -63,6 +65,12 @@ def transposed_convolution(site: Site) -> list[Padded]:
         raise UnfollowedError("its own padding depends on the length")
     extents = [x.extents[0], *map(extent_of, site.result_shape[1:])]
     return site.again({0: filled(site.draft, x, axes, 0)}, extents)
+
+
+def short_time_fourier(site: Site) -> list[Padded]:
+    """No frame reaches past the true end."""
+    x = without_holes(site.draft, site.input(0), [1])
+    return site.again({0: x}, [x.extents[0], *map(extent_of, site.result_shape[1:])])
 
 
 def recurrence(site: Site) -> list[Padded]:
@@ -108,10 +116,10 @@ def _neutral(site: Site) -> Any:
     return 0
 
 
-def _shifted(site: Site, x: Padded, axis: int, shift: Size) -> Padded:
-    """Move the real positions back, for a node whose leading pads vary with the length."""
+def _shifted(site: Site, x: Padded, axis: int, shift: Size, least: int) -> Padded:
+    """Move the real positions back, within an axis of at least so many places."""
     draft, size = site.draft, x.extents[axis].size
-    places = np.arange(largest(size + shift))
+    places = np.arange(max(largest(size + shift), least))
     has_begun = draft.cpu("Less", draft.size(shift - 1), places)
     real = draft.cpu("And", has_begun, draft.cpu("Less", places, draft.size(size + shift)))
     return laid_out(draft, x, axis, Extent(len(places), size, real))
@@ -123,7 +131,7 @@ def _true_average(
     """Correct averages over whole windows for the places that the source counts."""
     draft, view = site.draft, site.view
     counts_pads = view.attribute("count_include_pad")
-    if counts_pads and view.opset < _NEW_AVERAGE_POOL and not view.attribute("ceil_mode"):
+    if counts_pads and is_plain_pool(view):
         return y
     factors = []
     for axis, each in windows.items():
@@ -165,4 +173,5 @@ RULES: dict[str, Rule] = {
     ),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), recurrence),
     "ConvTranspose": transposed_convolution,
+    "STFT": short_time_fourier,
 }

@@ -5,6 +5,7 @@ Slice becomes a Gather at `offset + range(8)`, and a Range is counted from zero.
 """
 
 from collections.abc import Collection
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,10 @@ from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.order import keep_nodes
 from onnx_inlay.compiler.prepare.shapes import infer_values
 from onnx_inlay.compiler.recipe import Reason
+from onnx_inlay.feeds.limits import LARGEST_BOUND
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import INT64
-from onnx_inlay.formats.schema import ModelProto, NodeProto
+from onnx_inlay.formats.schema import ModelProto, NodeProto, Shape
 
 _PREFIX = "inlay_window"
 _ON_THE_CPU = f"{_PREFIX}/place"
@@ -44,7 +46,7 @@ def fix_window_sizes(model: ModelProto, folder: Path) -> None:
         elif node.op_type == "Range":
             nodes += writer.range_from_zero(node, values[node.output[0]].element)
         else:
-            nodes += writer.slice_as_gathers(node)
+            nodes += writer.slice_as_gathers(node, values[node.input[0]].shape)
     keep_nodes(graph, nodes)
 
 
@@ -71,6 +73,12 @@ def _is_moved_by_data(node: NodeProto, of_sizes: Collection[str]) -> bool:
     return bool(ends) and not any(name in of_sizes for name in ends or ())
 
 
+def _can_fit(length: Sum, size: int | str | None) -> bool:
+    """A constant length that is negative or huge means something else, such as "to the end"."""
+    most = size if isinstance(size, int) else LARGEST_BOUND
+    return not length.keys() <= {None} or 0 < length.get(None, 0) <= most
+
+
 class _Writer:
     """Each method returns the nodes that replace one, or that node if its size does vary."""
 
@@ -88,7 +96,7 @@ class _Writer:
         self._nodes[-1].output[0] = node.output[0]
         return self._nodes[first:]
 
-    def slice_as_gathers(self, node: NodeProto) -> list[NodeProto]:
+    def slice_as_gathers(self, node: NodeProto, shape: Shape | None) -> list[NodeProto]:
         x, _, _, *settings = (*node.input, "", "")
         starts, ends = map(self._offsets.of, node.input[1:3])
         axes = self._offsets.constants(settings[0]) if settings[0] else range(len(starts))
@@ -97,7 +105,9 @@ class _Writer:
             return [node]
         lengths = [combined(end, start, -1) for start, end in zip(starts, ends, strict=True)]
         moved = [not self._is_a_size(start) for start in starts]
-        if not all(map(self._is_a_size, lengths)):
+        windows = compress(zip(lengths, axes, strict=True), moved)
+        can_fit = all(_can_fit(length, shape[axis] if shape else None) for length, axis in windows)
+        if not (can_fit and all(map(self._is_a_size, lengths))):
             return [node]
         first = len(self._nodes)
         for place, (axis, step) in enumerate(zip(axes, steps, strict=True)):
