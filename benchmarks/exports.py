@@ -146,3 +146,29 @@ def distilbert_of_any_length(path):
         return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
     return feed
+
+
+class _MeanOfTokens(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask):
+        states = self.model(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+        weights = attention_mask.unsqueeze(-1).to(states.dtype)
+        mean = (states * weights).sum(dim=1) / weights.sum(dim=1).clamp(min=1e-9)
+        return {"embedding": torch.nn.functional.normalize(mean, dim=-1)}
+
+
+def embedder(path, repository="intfloat/e5-small-v2"):
+    """Two layers and their pooling. Returns a function from a number of tokens to a feed."""
+    model = _MeanOfTokens(transformers.AutoModel.from_pretrained(repository, num_hidden_layers=2))
+    (text, _) = _long_texts(repository, 256)
+
+    def feed(tokens):
+        ids = text[:, tokens : 2 * tokens]
+        return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+
+    axes = {name: {1: "length"} for name in feed(8)}
+    _export(path, model, [feed(8)], "embedding", dynamo=False, opset_version=17, dynamic_axes=axes)
+    return feed

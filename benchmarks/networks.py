@@ -4,37 +4,14 @@ Each is compiled with one feed, and judged on stock ONNX Runtime with another.
 """
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import exports
 from benchmarks.figures import at_least, at_most, run_parts, show
+from benchmarks.processes import STOCK, timed
 from tests.support import stock
-
-STOCK = """
-import sys, numpy as np, onnxruntime as ort, onnxruntime_qnn as qnn
-ort.register_execution_provider_library("QNNExecutionProvider", qnn.get_library_path())
-options = ort.SessionOptions()
-devices = [device for device in ort.get_ep_devices() if device.ep_name == "QNNExecutionProvider"]
-settings = {"backend_path": qnn.get_qnn_htp_path(), "soc_model": "69"}
-options.add_provider_for_devices(devices, settings)
-options.add_free_dimension_override_by_name("unk__214", 1)  # magika's batch
-session = ort.InferenceSession(sys.argv[1], options, enable_fallback=False)
-feed = np.load(sys.argv[2])
-np.savez(sys.argv[3], *session.run(None, {v.name: feed[v.name] for v in session.get_inputs()}))
-"""
-
-
-def timed(*arguments):
-    """The process's output, or None if it failed, and its CPU time with its children's."""
-    before = os.times()
-    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True)
-    seconds = sum(os.times()[2:4]) - sum(before[2:4])
-    return None if result.returncode else result.stdout, seconds
 
 
 def on_the_plugin(model, unseen, expected):
@@ -66,7 +43,7 @@ def network(export, *trials, tuned_share=1, time_ratio=None):
             plan, seconds = compiled(model, artifact, seen, flags)
             devices, speed = [each["device"] for each in plan["partitions"]], plan["speed"]
             at_most(f"{title}: NPU partitions", devices.count("npu"), 1)
-            at_most(f"{title}: hazards", len(plan["verification"]["hazards"]), 3)
+            at_most(f"{title}: hazards", len(plan["verification"]["hazards"]), 0)
             at_least(f"{title}: dB", on_the_plugin(artifact, unseen, expected)[0], least)
             show(f"{title}: estimate, us", speed["estimate_us"], f"untuned {speed['untuned_us']}")
             share = speed["estimate_us"] / speed["untuned_us"]

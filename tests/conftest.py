@@ -18,8 +18,19 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
+def _a_cache(request, tmp_path_factory, monkeypatch):
+    """Tests on the real plugin share the run's cache, unless they ask for `cache_folder`."""
+    if "cache_folder" in request.fixturenames or not request.node.get_closest_marker("plugin"):
+        request.getfixturevalue("cache_folder")
+        return
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if hasattr(request.config, "workerinput") else own
+    monkeypatch.setenv("INLAY_CACHE_DIR", str(run / "shared_cache"))
+
+
+@pytest.fixture
 def cache_folder(tmp_path_factory, monkeypatch):
-    """Every test starts with an empty cache of its own."""
+    """An empty cache of the test's own."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("INLAY_CACHE_DIR", str(folder))
     return folder

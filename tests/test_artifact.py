@@ -98,6 +98,7 @@ def test_a_new_compile_removes_old_side_files_unless_a_copy_needs_them(case):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
+@pytest.mark.usefixtures("cache_folder")
 def test_an_interrupted_compile_leaves_the_earlier_artifact_and_no_children(case, tmp_path, how):
     _, artifact, _ = case
     before, net, log = contents(artifact.parent), Net(), tmp_path / "builds"

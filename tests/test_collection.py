@@ -66,7 +66,6 @@ def test_a_model_that_misleads_a_check_is_right_on_another_feed(tmp_path, model)
             assert stock.snr([expected[part]], [actual[part]]) >= least
 
 
-MAY_BE_LISTED = {"hashed_ids", "box_iou_large_image", "atanh_saturated"}
 WHOLE = {"deformable_conv", "selective_scan", "mvn_offset", "empty_gather", "max_pool_masked"}
 
 
@@ -80,11 +79,12 @@ def test_a_model_is_right_on_a_feed_that_has_what_its_sample_lacks(tmp_path, mod
     has_products = any(node.op_type in ("MatMul", "Conv") for node in plan.nodes)
     assert plan.npu_partitions or not has_products
     assert model.stem not in WHOLE or [part.device for part in plan.partitions] == ["npu"]
-    if not (model.stem in MAY_BE_LISTED and plan.verification.hazards):
-        artifact = tmp_path / (plan.variants[-1].file if dims else "out.onnx")
-        results = stock.on_cpu(model, unseen, level=0), stock.with_plugin(artifact, unseen)
-        for expected, actual in zip(*results, strict=True):
-            assert stock.snr([expected], [actual]) >= (30 if expected.dtype.kind == "f" else 300)
+    assert not plan.verification.hazards
+    artifact = tmp_path / (plan.variants[-1].file if dims else "out.onnx")
+    run = stock.with_plugin if plan.npu_partitions else stock.on_cpu
+    results = stock.on_cpu(model, unseen, level=0), run(artifact, unseen)
+    for expected, actual in zip(*results, strict=True):
+        assert stock.snr([expected], [actual]) >= (30 if expected.dtype.kind == "f" else 300)
 
 
 SHAPES = {"features_model.onnx": {"input_1": (1, 43844, 1)}}

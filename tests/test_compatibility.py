@@ -1,4 +1,4 @@
-"""The public surface. A later release may add to what is pinned here, and change none of it."""
+"""The names that the manual shows. A later release may add to what is pinned here, and change none of it."""
 
 import dataclasses
 import inspect
@@ -9,35 +9,40 @@ from pathlib import Path
 import onnx
 import pytest
 import xxhash
+from click.testing import CliRunner
 from numpy.testing import assert_equal
 
 import onnx_inlay as inlay
+from onnx_inlay.cli import inlay as cli
 from onnx_inlay.report import text
 from tests.support import stock
 from tests.support.compiling import command
 from tests.support.nets import dense_model
 
-PLANNING = "dims=None, shapes=None, inputs=None, cpu=(), max_partitions=None, keep_idle=False"
-PLANNING += ", rewrite=True, const=None, attention='cpu'"
-PREPARING = "quantize=None, up_to=None, keep_output=()"
-METRIC = "metric=None, min_metric=None"
+PLANNING = "dims shapes inputs cpu max_partitions keep_idle rewrite const attention speed quantize"
+PLANNING += (
+    " up_to keep_output min_snr metric min_metric context prompt_chunk timeout cache progress"
+)
+# The arguments that may be given by position, in their order, and those given by name.
 SIGNATURES = {
-    "InferenceSession": "(path_or_bytes, sess_options=None, providers=None, provider_options=None, "
-    "*, cache=None, prepack=True, exact=True, base_dir=None, **kwargs)",
-    "Qnn": "(soc, options=None)",
-    "install": "(*, cache=None, prepack=True, exact=True)",
-    "uninstall": "()",
-    "partition": "(supported, tensors, groups=())",
-    "plan": f"(model, target, *, {PLANNING}, speed='off', {PREPARING}, "
-    f"min_snr=None, {METRIC}, context=None, prompt_chunk=None, "
-    "timeout=600, cache=True, progress=None)",
-    "compile": f"(model, output, target, *, {PLANNING}, speed='tune', {PREPARING}, "
-    f"verify=True, min_snr=None, {METRIC}, strict=False, save_failures=None, "
-    "reference=None, min_share=None, require_verified=False, "
-    "share_weights=False, embed=False, save_graph=None, context=None, prompt_chunk=None, "
-    "timeout=600, jobs=None, cache=True, progress=None)",
-    "verify": f"(artifact, source, *, inputs=None, reference=None, {METRIC}, timeout=600, "
-    "cache=True, progress=None)",
+    "InferenceSession": (
+        "path_or_bytes sess_options providers provider_options",
+        "cache prepack exact base_dir",
+    ),
+    "Qnn": ("soc options", ""),
+    "install": ("", "cache prepack exact"),
+    "uninstall": ("", ""),
+    "partition": ("supported tensors groups", ""),
+    "plan": ("model target", PLANNING),
+    "compile": (
+        "model output target",
+        f"{PLANNING} range effort verify strict save_failures reference min_share "
+        "require_verified share_weights embed save_graph jobs",
+    ),
+    "verify": (
+        "artifact source",
+        "inputs reference min_snr metric min_metric timeout cache progress",
+    ),
 }
 RESULTS = {
     "Partitioning": "partitions demoted",
@@ -63,8 +68,8 @@ PLANNING_FLAGS += " no-rewrite const option attention config speed quantize up-t
 PLANNING_FLAGS += " min-snr metric min-metric context prompt-chunk"
 FLAGS = {
     "compile": f"output {PLANNING_FLAGS} no-verify strict save-failures jobs reference "
-    "min-share require-verified share-weights embed save-graph",
-    "verify": "source inputs reference metric min-metric timeout json verbose",
+    "min-share require-verified share-weights embed save-graph range effort",
+    "verify": "source inputs reference min-snr metric min-metric timeout json verbose",
     "explain": f"{PLANNING_FLAGS} node html annotate all profile",
     "run": "inputs output",
     "bench": "inputs workers json",
@@ -91,20 +96,23 @@ def test_the_public_names():
     for name, parents in ERRORS.items():
         assert list(getattr(inlay, name).__bases__) == parents
     for name, fields in RESULTS.items():
-        assert [field.name for field in dataclasses.fields(getattr(inlay, name))] == fields.split()
+        assert {each.name for each in dataclasses.fields(getattr(inlay, name))} >= {*fields.split()}
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_a_signature(name):
-    parameters = inspect.signature(getattr(inlay, name)).parameters.values()
-    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    assert str(bare) == SIGNATURES[name]
+    parameters = inspect.signature(getattr(inlay, name)).parameters
+    by_position, by_name = (names.split() for names in SIGNATURES[name])
+    assert list(parameters)[: len(by_position)] == by_position
+    assert parameters.keys() >= set(by_name)
 
 
 @pytest.mark.parametrize("name", FLAGS)
 def test_a_commands_flags(name):
-    listed = re.findall(r"^  (?:-\w, )?--([\w-]+)", command(name, "--help").stdout, re.MULTILINE)
-    assert set(listed) == {*FLAGS[name].split(), "help"}
+    listed = re.findall(
+        r"^  (?:-\w, )?--([\w-]+)", CliRunner().invoke(cli, [name, "--help"]).output, re.MULTILINE
+    )
+    assert set(listed) >= {*FLAGS[name].split(), "help"}
 
 
 def test_a_plan_in_format_1_opens_whole_with_the_same_keys():

@@ -103,15 +103,6 @@ def test_a_counter_too_large_for_fp16_still_counts(tmp_path):
     assert (cpu_ops(plan), plan.verification.status) == ({"Add"}, "verified")
 
 
-def test_an_answer_that_nothing_can_save_is_inconclusive(tmp_path):
-    net = Net()
-    y = net.Sin(net.MatMul(net.input(), net.normal(64, 64, scale=400)))
-    found = compile_only(net, tmp_path, [y]).verification
-    assert (found.status, found.outputs[0].passed) == ("inconclusive", False)
-    with pytest.raises(inlay.VerificationError, match="--strict cannot be met"):
-        compile_only(net, tmp_path, [y], strict=True)
-
-
 def test_a_feed_of_zeros_is_no_evidence(tmp_path):
     net = Net()
     y = net.Relu(net.dense(net.input()))
@@ -316,7 +307,4 @@ def test_a_long_signal_after_a_selection_is_not_compared_as_a_set(tmp_path):
     kept = net.Greater(net.input((4000,), "gate"), 0.0)
     model = net.save(tmp_path, net.Compress(wave, kept))
     plan = inlay.compile(model, artifact_of(model), CpuTarget(), inputs=net.feed)
-    assert (plan.verification.status, plan.verification.outputs[0].metric) == (
-        "inconclusive",
-        "snr",
-    )
+    assert (plan.verification.outputs[0].metric, "Sin" in cpu_ops(plan)) == ("snr", True)

@@ -1,8 +1,7 @@
 """What a later feed can bring that the sample lacks."""
 
-import shlex
-
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,8 +10,10 @@ import onnx_inlay as inlay
 from benchmarks.bad_regions import differences
 from onnx_inlay.compiler.analysis.intervals import intervals
 from onnx_inlay.feeds.seeded import candidate_feeds
-from tests.support import harsh_feeds
-from tests.support.compiling import CHIP, artifact_of
+from onnx_inlay.formats.source import Skeleton
+from onnx_inlay.report import phrases
+from tests.support import harsh_feeds, stock
+from tests.support.compiling import CHIP, artifact_of, cpu_ops
 from tests.support.cpu_target import CpuTarget, compiled
 from tests.support.nets import Net, dense_model
 from tests.support.rewriting import graph_of, values_in
@@ -54,19 +55,115 @@ def test_every_value_lies_in_its_interval(steps):
     assert found[values[-1]].peak < np.inf
 
 
-def test_an_overflow_is_listed_with_flags_that_cure_it_and_a_plain_network_has_none(tmp_path):
-    net = Net()
+def an_area(net):
     side = net.input(name="side", value=np.float32([[30], [100], [60], [90]]))
-    scale = net.Sqrt(net.Mul(side, net.Add(side, 1.0), name="the area"))
-    model = net.save(tmp_path, net.dense(net.Div(net.input(), scale)))
+    return net.dense(net.Div(net.input(), net.Sqrt(net.Mul(side, net.Add(side, 1.0)))))
+
+
+def an_angle(net):
+    time = net.input(name="time", value=np.float32([[0], [0.5], [1], [2]]))
+    return net.Mul(net.dense(net.input()), net.Cos(net.Mul(time, net.normal(64))))
+
+
+def a_huge_divisor(net):
+    pixels = net.input(name="pixels", value=np.float32([[900], [-2000], [1500], [3000]]))
+    return net.dense(net.Div(net.Mul(net.dense(net.input()), 3000.0), pixels))
+
+
+def a_root_of_silence(net):
+    power = net.ReduceSumSquare(net.dense(x := net.input()), np.int64([1]))
+    return net.Add(net.dense(x), net.Pow(net.Add(power, 1e-9), -0.25))
+
+
+def a_confident_logarithm(net):
+    scores = net.LayerNormalization(net.dense(net.input()), np.ones(64, "f"))
+    heat = net.input(name="heat", value=np.float32([1]))
+    return net.Log(net.Softmax(net.Mul(scores, heat)))
+
+
+def a_place_as_a_float(net):
+    place = net.Cast(
+        net.ArgMax(net.input(value=-np.tile(np.arange(9000, dtype="f"), (4, 1))), axis=1), to=1
+    )
+    return net.Sub(place, net.Mul(net.Floor(net.Div(place, 90.0)), 90.0))
+
+
+LATER = {
+    an_area: lambda feed: {"side": 12 * feed["side"]},
+    an_angle: lambda feed: {"time": feed["time"] + 900.3},
+    a_huge_divisor: lambda feed: {"pixels": 700 * feed["pixels"]},
+    a_root_of_silence: lambda feed: {"x": feed["x"] * np.float32([[1], [0], [1], [1e-3]])},
+    a_confident_logarithm: lambda feed: {"heat": np.float32([9])},
+    a_place_as_a_float: lambda feed: {"x": np.roll(feed["x"], 8191, axis=1)},
+}
+
+
+@pytest.mark.parametrize("build", LATER)
+def test_a_hazard_is_cured_before_a_later_feed_meets_it(tmp_path, build):
+    model = (net := Net()).save(tmp_path, build(net))
+    later = net.feed | LATER[build](net.feed)
+    inlay.compile(model, artifact_of(model), CpuTarget(), inputs=net.feed, strict=True)
+    (outputs,) = CpuTarget().run(artifact_of(model), [later])
+    assert stock.snr(stock.on_cpu(model, later), outputs.values()) > 30
+    as_fp16 = CpuTarget().run(in_one_piece(model, tmp_path), [later])[0]
+    assert stock.snr(stock.on_cpu(model, later), as_fp16.values()) < 30
+
+
+def in_one_piece(model, folder):
+    inferred = onnx.shape_inference.infer_shapes(onnx.load(model))
+    CpuTarget().build(Skeleton(inferred.SerializeToString(), folder), folder / "whole.onnx")
+    return folder / "whole.onnx"
+
+
+def test_a_huge_divisor_costs_no_partition(tmp_path):
+    model = (net := Net()).save(tmp_path, a_huge_divisor(net))
     plan = compiled(model, net.feed, CpuTarget(), inputs=net.feed)
-    (hazard,) = plan.verification.hazards
-    assert (hazard.nodes, "'side'" in hazard.condition) == (["the area", "sqrt2"], True)
-    assert hazard.next_step in plan.notes[0]
-    pins = shlex.split(hazard.next_step.partition("pass ")[2])[1::2]
-    later = net.feed | {"side": 10 * net.feed["side"]}
-    assert not compiled(model, later, CpuTarget(), inputs=net.feed, cpu=pins).verification.hazards
-    assert not compiled(*dense_model(tmp_path), CpuTarget()).verification.hazards
+    assert [part.device for part in plan.partitions] == ["cpu", "npu"]
+
+
+@pytest.mark.parametrize(
+    ("build", "ranges"), [(an_area, {"side": (1, 120)}), (an_angle, {"time": (0, 2)})]
+)
+def test_a_range_spares_the_cure_and_the_hazard_beyond_it_is_listed(tmp_path, build, ranges):
+    model = (net := Net()).save(tmp_path, build(net))
+    plan = compiled(model, net.feed, CpuTarget(), inputs=net.feed, range=ranges, rewrite=False)
+    assert (cpu_ops(plan), bool(plan.verification.hazards)) == (set(), True)
+    given = [each for each in plan.verification.ranges if each.source == "given"]
+    assert {each.name: (each.low, each.high) for each in given} == ranges
+    (name,) = ranges
+    assert f"{name} from {ranges[name][0]} to {ranges[name][1]} (given)" in phrases.notes(plan)[0]
+
+
+def test_a_range_wider_than_the_usual_margin_is_made_right(tmp_path):
+    net = Net()
+    model = net.save(tmp_path, net.Tanh(net.Mul(net.dense(net.input()), 1e-5)))
+    later = {"x": 5e4 * net.feed["x"]}
+    plan = compiled(model, later, CpuTarget(), inputs=net.feed, range={"x": (-3e5, 3e5)})
+    assert not plan.verification.hazards
+
+
+def test_a_plain_network_is_whole_and_holds_for_16_times_its_samples(tmp_path):
+    model, feed = dense_model(tmp_path)
+    plan = compiled(model, feed, CpuTarget(), inputs=feed)
+    (checked,) = plan.verification.ranges
+    assert (cpu_ops(plan), plan.verification.hazards, checked.source) == (set(), [], "samples")
+    assert checked.high == pytest.approx(16 * abs(feed["x"]).max(), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("ranges", "message"),
+    [
+        ({"y": (0, 1)}, "no such input"),
+        ({"x": (1, 0)}, "the lower first"),
+        ({"x": (0, np.inf)}, "two finite numbers"),
+        ({"x": "01"}, "two finite numbers"),
+        ({"x": (0, 1)}, "outside its --range of 0:1"),
+    ],
+)
+def test_a_range_that_cannot_hold_is_refused(tmp_path, ranges, message):
+    model, feed = dense_model(tmp_path)
+    with pytest.raises(inlay.InputError, match=message):
+        inlay.compile(model, artifact_of(model), CpuTarget(), inputs=feed, range=ranges)
 
 
 def test_inputs_are_seeded_by_what_reads_them_and_not_by_their_names():

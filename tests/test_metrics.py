@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from onnx_inlay.compiler.compare import metrics
 from onnx_inlay.compiler.compare.comparer import whole_model
-from onnx_inlay.compiler.compare.judge import CLEAN, USABLE
+from onnx_inlay.compiler.compare.marks import CLEAN, USABLE
 from onnx_inlay.compiler.compare.noise_model import ROUNDING, Noise, NoiseModel
 from tests.support import stock
 from tests.support.cpu_target import CpuTarget

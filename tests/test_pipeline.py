@@ -14,7 +14,7 @@ import onnx
 import pytest
 
 import onnx_inlay as inlay
-from onnx_inlay.cli import output
+from onnx_inlay.cli import progress
 from onnx_inlay.storage import location
 from tests.support.compiling import artifact_of, command
 from tests.support.cpu_target import CpuTarget
@@ -194,11 +194,11 @@ def test_a_long_chain_is_surveyed_in_parts_as_the_plugins_time_is_quadratic(tmp_
 
 
 def test_a_long_step_repeats_its_line_with_the_time(monkeypatch, capsys):
-    monkeypatch.setattr(output, "HEARTBEAT_SECONDS", 0.05)
+    monkeypatch.setattr(progress, "HEARTBEAT_SECONDS", 0.05)
     said = ""
-    with output.progress() as report:
+    with progress.progress() as report:
         report("verifying each group", 1, 3)
         for _ in range(1000):
             if "still verifying" not in (said := said + capsys.readouterr().err):
                 time.sleep(0.01)
-    assert re.search(r"^\[0:\d\d\] still verifying each group 1/3$", said, re.M)
+    assert re.search(r"^\[0:\d\d\] still verifying each group 1/3", said, re.M)

@@ -178,7 +178,7 @@ def test_feeds_to_calibrate_on_are_not_held(tmp_path):
     (job,) = read_jobs(model, None, None, samples, calibrates=True)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert (peak < 8 << 20, job.samples[39].read()["x"].min()) == (True, 39)
+    assert (peak < 8 << 20, job.samples[-1].read()["x"].min()) == (True, 38)
 
 
 def test_weights_are_rounded_better_than_to_the_nearest_step():
@@ -196,14 +196,14 @@ def test_weights_are_rounded_better_than_to_the_nearest_step():
     assert error(moments) < error(None) / 4
 
 
-def test_a_ruinous_scale_is_named_and_is_not_verified(tmp_path):
+def test_a_ruinous_scale_is_named_and_refused(tmp_path):
     net = Net(opset=17)
     scores = net.dense(net.input((8, 64)))
     masked = net.Add(scores, np.float32([0] * 60 + [-3e38] * 4))
     model = net.save(tmp_path, net.Softmax(masked))
     quantised = quantise(model, tmp_path / "qdq.onnx", feeds_like(net.feed, 4), 16)
     with pytest.raises(inlay.VerificationError, match=r"Add 'add1' has the scale 4\.\d+e\+33"):
-        inlay.compile(quantised, artifact_of(model), CHIP, speed="off", require_verified=True)
+        inlay.compile(quantised, artifact_of(model), CHIP, speed="off")
     with pytest.raises(inlay.ModelError, match="quantised already"):
         inlay.plan(quantised, CHIP, inputs=net.feed, quantize="auto")
 
@@ -217,9 +217,9 @@ def test_the_reference_shows_a_ruined_slice_and_blames_no_dropped_relu(tmp_path)
         net.Concat(boxes, net.Slice(scores, ints(0), ints(4), ints(1)), axis=1, name="join"),
     )
     quantised = quantise(model, tmp_path / "qdq.onnx", feeds_like(net.feed, 4), 8)
-    flags = {"inputs": net.feed, "reference": model, "speed": "off"}
+    flags = {"inputs": net.feed, "reference": model, "speed": "off", "min_snr": 10}
     found = inlay.compile(quantised, artifact_of(model), CHIP, **flags).verification
-    assert (found.status, "Concat 'join' has one scale" in found.reason) == ("inconclusive", True)
+    assert (found.status, "Concat 'join' has one scale" in found.reason) == ("verified", True)
     (loss,) = found.quantisation.outputs
     assert loss.source_db > 30 > 3 > loss.source_slice_db
     blamed = [place.node for place in found.quantisation.growth]

@@ -135,9 +135,8 @@ def test_a_value_near_the_limit_is_cured_before_another_feed_passes_it(tmp_path)
     net = Net()
     model = net.save(tmp_path, mean_and_variance(net, net.input(value=net.normal(4, 64, scale=20))))
     louder = {"x": 4 * net.feed["x"]}
-    assert rules_of(compiled(model, louder, CpuTarget(), inputs=net.feed)) == ["scaling"]
-    plain = compiled(model, net.feed, CpuTarget(), inputs=net.feed, rewrite=False)
-    assert "fp16 ends at 65504" in plain.notes[-1]
+    assert not cpu_ops(compiled(model, louder, CpuTarget(), inputs=net.feed))
+    assert "Pow" in cpu_ops(compiled(model, louder, CpuTarget(), inputs=net.feed, rewrite=False))
 
 
 def test_a_row_that_is_all_masked_comes_out_as_on_the_cpu(tmp_path):

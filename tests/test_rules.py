@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from onnx_inlay.compiler.rewrite.errors import TooCostlyError
-from onnx_inlay.compiler.rewrite.library import RULES
+from onnx_inlay.compiler.rewrite.library import FOR_HUGE_DIVISORS, RULES
 from tests.support import rule_cases, stock
 from tests.support.nets import Net
 from tests.support.rewriting import rewritten, untyped, values_in
 
 CASES = int(os.environ.get("INLAY_RULE_CASES", 25))
-BY_NAME = {rule.name: rule for rule in RULES}
+BY_NAME = {rule.name: rule for rule in (*RULES, FOR_HUGE_DIVISORS)}
 
 
 def case(name, seed):

@@ -6,11 +6,11 @@ import onnx
 import pytest
 
 import onnx_inlay as inlay
-from onnx_inlay.compiler.compilation import settle
 from onnx_inlay.compiler.execution.devices import open_devices
 from onnx_inlay.compiler.jobs import read_jobs
+from onnx_inlay.compiler.pipeline import find_variants
 from onnx_inlay.compiler.recipe import Move, Reason
-from onnx_inlay.compiler.request import Checks, Policy
+from onnx_inlay.compiler.request import Checks, Packaging, Policy, Request
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.rewrite.rule import rule
 from onnx_inlay.compiler.search import loop
@@ -52,11 +52,12 @@ def test_the_saved_graph_runs_on_the_cpu_and_says_what_was_decided(tmp_path):
 
 def test_a_recipe_alone_gives_the_same_graph_and_cut_again(tmp_path):
     model, _, target = troubled(tmp_path)
-    request = *read_jobs(model, None, None, None), Policy([], None, False, True), Checks(True)
+    (job,) = read_jobs(model, None, None, None)
+    request = Request(Policy([], None, False, True), Checks(True), Packaging())
     with open_devices(target, False, 60, 1) as devices:
-        (variant,) = settle(request[:1], *request[1:], devices, print)
+        (variant,) = find_variants([job], request, devices, print)
         first = variant.evaluation
-        again = Evaluator(*request, devices, print)(first.recipe)
+        again = Evaluator(job, request, devices, print)(first.recipe)
         assert (again.graph.model, again.cut.partitions) == (
             first.graph.model,
             first.cut.partitions,

@@ -72,7 +72,7 @@ def test_a_negative_index_is_right_although_the_feed_had_none(tmp_path):
     assert (len(plan.npu_partitions), cpu_ops(plan), plan.repairs) == (1, set(), [])
 
 
-def test_mod_is_right_far_from_the_feed_and_32_bits_are_a_warning(tmp_path):
+def test_mod_is_right_far_from_the_feed(tmp_path):
     net = Net()
     rows = net.Mod(net.input(name="at", value=np.arange(100, 108)), np.array(4))
     model = net.save(tmp_path, net.dense(net.Gather(net.input(), rows)))
@@ -81,9 +81,14 @@ def test_mod_is_right_far_from_the_feed_and_32_bits_are_a_warning(tmp_path):
         ["mod_by_division"],
         set(),
     )
+
+
+def test_integers_that_could_pass_32_bits_move_unless_a_range_rules_that_out(tmp_path):
     net = Net()
-    total = net.Add(net.input(name="at", value=np.arange(100, 108)), np.array(4))
-    plan = compiled(net.save(tmp_path, total), net.feed, inputs=net.feed)
+    hashed = net.Mul(net.input(name="ids", value=np.arange(100, 108)), np.array(1009))
+    model = net.save(tmp_path, hashed, net.dense(net.input()))
+    plan = compiled(model, net.feed | {"ids": np.arange(8) + 3_000_000}, inputs=net.feed)
+    assert (cpu_ops(plan), plan.verification.hazards) == ({"Mul"}, [])
+    plan = compiled(model, net.feed, inputs=net.feed, range={"ids": (0, 50_000)})
     (hazard,) = plan.verification.hazards
-    assert (cpu_ops(plan), "'at' past 2,147,483,647" in hazard.condition) == (set(), True)
-    assert hazard.condition in plan.notes[0]
+    assert (cpu_ops(plan), "'ids' up to 16,777,216" in hazard.condition) == (set(), True)

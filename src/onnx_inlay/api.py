@@ -7,20 +7,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 from onnx_inlay.artifact.manifest import MANIFEST_KEY, SHARED_NEEDS_A_DEVICE, Manifest, stored_plan
-from onnx_inlay.artifact.overwriting import check_outputs, check_variants, output_file, protecting
+from onnx_inlay.artifact.overwriting import check_outputs, output_file, protecting
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.artifact.publishing import staged_model
-from onnx_inlay.compiler import compilation
-from onnx_inlay.compiler.check_artifact import check_artifact, combined
+from onnx_inlay.compiler import pipeline
 from onnx_inlay.compiler.execution.devices import Progress, open_devices
 from onnx_inlay.compiler.jobs import read_jobs, read_jobs_of, read_original
+from onnx_inlay.compiler.pipeline import Destination
 from onnx_inlay.compiler.prepare.value_sizes import refuse_large_values
 from onnx_inlay.compiler.request import (
     Checks,
     Packaging,
     Policy,
+    Request,
 )
 from onnx_inlay.compiler.user_metric import Metric, metric_files, read_metric
+from onnx_inlay.compiler.verifying import combined, verify_variant
 from onnx_inlay.errors import ArtifactError, InputError, ModelError
 from onnx_inlay.feeds.bounds import UpTo
 from onnx_inlay.feeds.given import Inputs
@@ -93,8 +95,7 @@ def plan(
     with open_devices(target, cache, timeout, 1) as devices, devices.store.scratch() as scratch:
         variants = static_jobs(decoder, scratch, devices, report) if decoder else variants
         refuse_large_values(variants, devices.cpu)
-        done = compilation.settle(variants, policy, checks, devices, report, builds=False)
-    return compilation.listed(done, [None] * len(done))[0]
+        return pipeline.plan(variants, Request(policy, checks), devices, report)
 
 
 def compile(
@@ -115,7 +116,9 @@ def compile(
     quantize: Quantize | None = None,
     up_to: UpTo | None = None,
     keep_output: str | Sequence[str] = (),
+    range: Mapping[str, tuple[float, float]] | None = None,
     verify: bool = True,
+    effort: Literal["quick", "normal", "thorough"] = "normal",
     min_snr: float | None = None,
     metric: Metric | str | None = None,
     min_metric: float | None = None,
@@ -155,8 +158,10 @@ def compile(
         up_to: The most for a free dimension, or for the size that arises at a node. The artifact
             takes any size up to that. A list makes one variant each.
         keep_output: The outputs to keep, if not all.
+        range: The least and the most that an input really takes. Hazards beyond are not cured.
+        effort: How much the emulator may do.
         verify: Compare each partition and the finished artifact with the CPU.
-        min_snr: Demand this many decibels of each output.
+        min_snr: Demand this many decibels of each output, in place of the usual 20.
         metric: A function of a feed, the float outputs and the artifact's, or "FILE.py:FUNCTION".
         min_metric: Demand this of the metric, on the worst feed.
         strict: Raise `VerificationError` instead of repairing.
@@ -188,11 +193,13 @@ def compile(
         require_verified=require_verified,
         metric=read_metric(metric),
         min_metric=min_metric,
+        effort=effort,
     )
     if quantize and reference:
         raise InputError("with --quantize the model is its own reference. Drop --reference.")
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs
     for_a_file = dims or shapes or inputs or const or quantize or up_to or keep_output or reference
+    for_a_file = for_a_file or range
     if decoder := _decoder(model, context, prompt_chunk, for_a_file):
         first = Path(output, MODEL)
         with protecting([*files_in(decoder), *metric_files(metric)]):
@@ -201,8 +208,8 @@ def compile(
                 open_devices(target, cache, timeout, jobs) as devices,
                 staged_folder(decoder, first) as path,
             ):
-                choices = policy, checks, packaging
-                return compile_folder(decoder, path, first, graph, choices, devices, report)
+                request, to = Request(policy, checks, packaging), Destination(path, first, graph)
+                return compile_folder(decoder, request, to, devices, report)
 
     output = output_file(output)
     variants = read_jobs(
@@ -214,6 +221,7 @@ def compile(
         calibrates=bool(quantize),
         up_to=up_to,
         outputs=_listed(keep_output),
+        ranges=range,
     )
     original = read_original(reference, variants[0])
     read = [*variants[0].files, *(original.files if original else ()), *metric_files(metric)]
@@ -222,13 +230,9 @@ def compile(
         check_outputs(output, graph)
         with open_devices(target, cache, timeout, jobs) as devices, staged_model(output) as path:
             refuse_large_values(variants, devices.cpu)
-            done = compilation.settle(variants, policy, checks, devices, report)
-            graphs = compilation.variant_paths(done, graph) if graph else []
-            check_variants(compilation.variant_paths(done, output), graphs)
-            plans = compilation.package(done, path, packaging, devices, report)
-            compilation.store_plans(plans, path)
-            compilation.save_graphs(done, graph)
-    return plans[0]
+            request = Request(policy, checks, replace(packaging, name=output.name))
+            to = Destination(path, output, graph)
+            return pipeline.compile(variants, request, to, devices, report)[0]
 
 
 def verify(
@@ -237,6 +241,7 @@ def verify(
     *,
     inputs: Inputs | None = None,
     reference: StrPath | None = None,
+    min_snr: float | None = None,
     metric: Metric | str | None = None,
     min_metric: float | None = None,
     timeout: float = 600,
@@ -246,6 +251,7 @@ def verify(
     """Check an artifact against the model that it was compiled from, on this machine.
 
     The result's `status` is "verified", "inconclusive" or "failed". The keywords are `compile`'s.
+    The artifact is held to the demands that it was compiled with, unless others are given.
     """
     first = Source.from_file(artifact)
     manifest, _ = _stored(first)
@@ -255,7 +261,9 @@ def verify(
     variants = [first, *map(manifest.check_variant, others)]
     pairs = read_jobs_of([(each, _stored(each)[1]) for each in variants], source, inputs)
     original = read_original(reference, pairs[0][1])
-    checks = Checks(True, original=original, metric=read_metric(metric), min_metric=min_metric)
+    checks = Checks(
+        True, min_snr, original=original, metric=read_metric(metric), min_metric=min_metric
+    )
     target = target_named(manifest.target, manifest.soc, manifest.options)
     report, found = progress or _silent, {}
     with open_devices(target, cache, timeout, 1) as devices:
@@ -269,7 +277,7 @@ def verify(
         for variant, job in pairs:
             path, (own, placed) = Path(variant.given), _stored(variant)
             own.check_side_files(variant, devices.store.fingerprint)
-            found[path.name] = check_artifact(path, placed, job, checks, devices, report)
+            found[path.name] = verify_variant(path, placed, job, checks, devices, report)
     return combined(found)
 
 
@@ -294,7 +302,7 @@ def _decoder(
     if for_a_file:
         raise InputError(
             "a genai folder takes --context and --prompt-chunk, and no --dim, --shape, --inputs, "
-            "--const, --quantize, --up-to, --keep-output or --reference."
+            "--const, --quantize, --up-to, --keep-output, --range or --reference."
         )
     return read_decoder(Path(model), context, chunk)
 

@@ -51,6 +51,12 @@ class ChildError(InlayError):
     def __str__(self) -> str:
         return self.detail
 
+    @property
+    def is_of_the_machine(self) -> bool:
+        """Could the same call succeed with more time or memory?"""
+        is_starved = re.search(r"Killed|Terminated|alloc|memory", self.detail, re.IGNORECASE)
+        return self.kind in ("start", "timeout") or bool(is_starved)
+
 
 class Workers:
     """Child processes, reused while they stay healthy. Threads may call at the same time."""

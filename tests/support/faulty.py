@@ -15,6 +15,10 @@ class Faulty(inlay.Qnn):
         super().__init__("SM8750")
         self._trap, self._fault, self._log = (op_type, method), fault, log
 
+    @property
+    def cache_key(self):
+        return super().cache_key + repr((self._trap, self._fault))
+
     def survey(self, piece):
         self._spring("survey", piece)
         return super().survey(piece)

@@ -180,28 +180,18 @@ def wrong_on(model, artifact, feeds):
             yield name
 
 
-def is_named(trouble, hazards):
-    words = {
-        "loud": ("'x' makes", "'x' or", "'x' is far louder", "activations"),
-        "quiet": ("'x' is far quieter",),
-        "large areas": ("'area' makes", "'area' is far louder", "Div"),
-        "masked rows": ("row",),
-        "silent rows": ("falls to its floor", "'x' is silent"),
-        "large ids": ("'ids' makes", "'ids' or", "'ids' is in the thousands"),
-    }
-    return any(word in hazard.condition for word in words.get(trouble, ()) for hazard in hazards)
-
-
 def try_a_graph(seed, folder, make_target):
     model, mild = random_model(seed, folder)
     artifact, feeds = folder / "out/model.onnx", harsh(mild, seed)
-    plan = inlay.compile(model, artifact, make_target(), inputs=mild, cache=False, jobs=1)
-    troubles = list(wrong_on(model, artifact, feeds))
-    if unnamed := [each for each in troubles if not is_named(each, plan.verification.hazards)]:
-        return f"wrong: {', '.join(unnamed)}"
-    if troubles:
-        return "listed"
-    return "split" if len(plan.npu_partitions) != 1 else "right"
+    try:
+        plan = inlay.compile(model, artifact, make_target(), inputs=mild, cache=False, jobs=1)
+    except inlay.VerificationError as error:
+        return f"refused: {error}"
+    if troubles := list(wrong_on(model, artifact, feeds)):
+        return f"wrong: {', '.join(troubles)}"
+    if len(plan.npu_partitions) == 1:
+        return "right"
+    return f"right in pieces: {plan.repairs[0].fault if plan.repairs else plan.blockers[0].cause}"
 
 
 def _outcome(seed):
@@ -220,7 +210,7 @@ def main(graphs=300, first=0):
         if outcome != "right":
             print(f"seed {seed}: {outcome}", flush=True)
     print(dict(sorted(tally.items())))
-    return tally["wrong"] > 0 or tally["split"] > graphs / 100
+    return tally["wrong"] + tally["refused"] > 0
 
 
 if __name__ == "__main__":

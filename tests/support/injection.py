@@ -152,20 +152,30 @@ def try_a_fault(seed, folder, make_target):
         inlay.compile(path, folder / "out.onnx", make_target(tamper=fault), **options)
         outcome = "missed"
     except inlay.VerificationError as error:
+        if is_refused(error):
+            return None
         outcome = "inconclusive" if "is inconclusive" in str(error) else "caught"
     return f"{'quantised' if quantisers else 'float'} {outcome}" if fault.injected else None
 
 
 def try_a_right_run(seed, folder, make_target):
     path, feed = random_model(seed, folder)
-    plan = inlay.compile(path, folder / "out.onnx", make_target(), inputs=feed, **QUICK)
-    outcome = plan.verification.status
-    if "--quantize auto" in (plan.verification.reason or ""):
-        outcome = "with a ruinous scale"
-    if plan.repairs:
-        unbuildable = all("building it failed" in repair.fault for repair in plan.repairs)
-        outcome = "unbuildable" if unbuildable else f"repaired: {plan.repairs[0]}"
-    return f"{'quantised' if path.stem == 'quantised' else 'float'} {outcome}"
+    kind = "quantised" if path.stem == "quantised" else "float"
+    try:
+        plan = inlay.compile(path, folder / "out.onnx", make_target(), inputs=feed, **QUICK)
+    except inlay.VerificationError as error:
+        return f"{kind} with a ruinous scale" if is_refused(error) else f"{kind} failed: {error}"
+    faults = [repair.fault for repair in plan.repairs]
+    if not faults:
+        return f"{kind} {plan.verification.status}"
+    if all("building it failed" in fault for fault in faults):
+        return f"{kind} unbuildable"
+    is_hazard = all(fault.startswith("with ") for fault in faults)
+    return f"{kind} {'with a hazard' if is_hazard else 'repaired'}: {plan.repairs[0]}"
+
+
+def is_refused(error):
+    return "is wrong on any device" in str(error)
 
 
 def _trial(function, seed):

@@ -692,3 +692,9 @@ def rows_as_image(net, rng):
     hidden = net.Gelu(net.Add(anchor, net.normal(*rng.choice([(8,), (1, 8)]))))
     y = net.Add(net.dense(net.Mul(hidden, anchor), 8), x)
     return anchor, [net.Softmax(y, axis=0), hidden]
+
+
+def divide_by_two_roots(net, rng):
+    signs = np.float32([[rng.choice([-1, 1])] for _ in range(4)])
+    divisor = net.input(name="divisor", value=signs * 10 ** np.float32(rng.uniform(-3, 7)))
+    return net.Div(net.dense(net.input()), divisor)

@@ -44,7 +44,9 @@ def check_outputs(*outputs: Path | None) -> None:
     for output in filter(None, outputs):
         refuse_overwriting(output)
         if _real(output) in seen:
-            raise OutputError(f"{output} would be written twice. Give each output its own path.")
+            raise OutputError(
+                f"{output} is also another output, and would be written twice. Give each output its own path."
+            )
         seen.add(_real(output))
 
 

@@ -13,6 +13,7 @@ from onnx_inlay.errors import ArtifactError
 
 FORMAT = 1
 Device = Literal["npu", "cpu"]
+Status = Literal["verified", "inconclusive", "not verified", "failed"]
 FusionStatus = Literal["planned", "built", "demoted", "dropped"]
 
 
@@ -193,7 +194,7 @@ class Variant:
 
 @dataclass(frozen=True, slots=True)
 class Hazard:
-    """An input that would make the NPU wrong, and is too unusual to be worth its cure."""
+    """An input that would make the NPU wrong, and that the caller's `--range` rules out."""
 
     nodes: list[str]
     condition: str
@@ -201,10 +202,37 @@ class Hazard:
 
 
 @dataclass(frozen=True, slots=True)
+class InputRange:
+    """The values of one input for which the result holds."""
+
+    name: str
+    low: float
+    high: float
+    source: Literal["given", "samples", "structure"]
+    """From `--range`, from the samples with a margin, or from how the graph reads it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Demands:
+    """The caller's own marks. Where there are none, the usual ones hold."""
+
+    min_snr: float | None = None
+    min_metric: float | None = None
+
+    def __bool__(self) -> bool:
+        return self.min_snr is not None or self.min_metric is not None
+
+    def __str__(self) -> str:
+        flags = {"--min-snr": self.min_snr, "--min-metric": self.min_metric}
+        given = (f"{flag} {least:g}" for flag, least in flags.items() if least is not None)
+        return " and ".join(given)
+
+
+@dataclass(frozen=True, slots=True)
 class Verification:
     """How an artifact compared with its source. Only `inlay.verify` gives "failed"."""
 
-    status: Literal["verified", "inconclusive", "not verified", "failed"]
+    status: Status
     reason: str | None = None
     """Why it is not verified, or what to know although it is."""
     host: str | None = None
@@ -221,6 +249,10 @@ class Verification:
     hazards: list[Hazard] = field(default_factory=list)
     metric: float | None = None
     """The caller's own, on the worst feed."""
+    ranges: list[InputRange] = field(default_factory=list)
+    demands: Demands = Demands()
+    """What the compile was held to. `inlay.verify` holds the artifact to the same."""
+    effort: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import click
 
 from onnx_inlay.cli import options
-from onnx_inlay.cli.output import native_output_aside, progress, say, show, show_json
+from onnx_inlay.cli.output import native_output_aside, say, show, show_json
+from onnx_inlay.cli.progress import progress
 
 if TYPE_CHECKING:
     from onnx_inlay.measure.comparison import Measurement

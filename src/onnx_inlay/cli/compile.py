@@ -7,7 +7,8 @@ import onnx_inlay as inlay
 from onnx_inlay.cli import options
 from onnx_inlay.cli.config import config_files
 from onnx_inlay.cli.grouped_help import GroupedHelp
-from onnx_inlay.cli.output import progress, show, show_json
+from onnx_inlay.cli.output import show, show_json
+from onnx_inlay.cli.progress import progress
 from onnx_inlay.isolation import start_ahead
 
 
@@ -30,6 +31,13 @@ from onnx_inlay.isolation import start_ahead
     flag_value=False,
     default=True,
     help="Skip the comparison with the CPU.",
+)
+@options.ranges
+@click.option(
+    "--effort",
+    type=click.Choice(["quick", "normal", "thorough"]),
+    default="normal",
+    help="How much the emulator may do. Default: normal.",
 )
 @click.option("--min-share", type=float, metavar="0.99", help="Fail if the NPU takes less compute.")
 @click.option("--require-verified", is_flag=True, help="Fail unless the status is `verified`.")

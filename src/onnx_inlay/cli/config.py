@@ -16,6 +16,7 @@ _FLAG_FORMS: dict[str, Callable[[Any], object]] = {
         lambda sizes: ",".join(map(str, sizes)) if isinstance(sizes, list) else sizes,
     ),
     "shapes": lambda sizes: "x".join(map(str, sizes)) if isinstance(sizes, list) else sizes,
+    "range": lambda ends: ":".join(map(str, ends)) if isinstance(ends, list) else ends,
     "const": str,
     "options": lambda value: int(value) if isinstance(value, bool) else value,
 }

@@ -9,7 +9,8 @@ import onnx_inlay as inlay
 from onnx_inlay.cli import options
 from onnx_inlay.cli.config import config_files
 from onnx_inlay.cli.grouped_help import GroupedHelp
-from onnx_inlay.cli.output import progress, say, show_json
+from onnx_inlay.cli.output import say, show_json
+from onnx_inlay.cli.progress import progress
 
 
 @click.command(cls=GroupedHelp)

@@ -5,7 +5,7 @@ import click
 _TASKS = {
     "Most compiles need": "output soc inputs quantize up_to dims",
     "Inputs and outputs": "shapes const keep_output",
-    "Accuracy": "min_snr metric min_metric reference verify",
+    "Accuracy": "min_snr metric min_metric range effort reference verify",
     "Speed, and where nodes run": "speed cpu max_partitions keep_idle rewrite options",
     "Chat models": "context prompt_chunk attention",
     "What to show": "whole node html annotate profile",

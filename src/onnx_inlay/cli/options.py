@@ -50,6 +50,16 @@ reference = click.option(
 metric = click.option(
     "--metric", metavar="FILE.py:FUNCTION", help="Your own score of the outputs. Higher is better."
 )
+min_snr = click.option(
+    "--min-snr", type=float, metavar="DB", help="Demand this of every output, in place of 20."
+)
+ranges = click.option(
+    "--range",
+    multiple=True,
+    callback=lambda context, flag, texts: _ranges(context, flag, texts),
+    metavar="NAME=LOW:HIGH",
+    help="The values that an input really takes. Hazards beyond them are not cured.",
+)
 min_metric = click.option(
     "--min-metric", type=float, metavar="X", help="Demand this of the metric, on the worst feed."
 )
@@ -179,7 +189,7 @@ def planning(command: _Command) -> _Command:
             default="cpu",
             help="Where GroupQueryAttention with a cache runs. Default: cpu.",
         ),
-        click.option("--min-snr", type=float, metavar="DB", help="Demand this of every output."),
+        min_snr,
         metric,
         min_metric,
         click.option("--context", type=int, metavar="N", help="A genai folder's cache, in tokens."),
@@ -219,6 +229,17 @@ def _shapes(context: click.Context, flag: click.Option, texts: Sequence[str]) ->
         name: [_size(size) for size in sizes.lower().split("x") if sizes]
         for name, sizes in _pairs(context, flag, texts, "image=1x3x224x224").items()
     }
+
+
+def _ranges(context: click.Context, flag: click.Option, texts: Sequence[str]) -> dict[str, Any]:
+    found = {}
+    for name, text in _pairs(context, flag, texts, "pixels=0:255").items():
+        try:
+            low, high = map(float, text.split(":"))
+        except ValueError:
+            raise click.BadParameter(f"write it like {name}=0:255") from None
+        found[name] = low, high
+    return found
 
 
 def _constants(context: click.Context, flag: click.Option, texts: Sequence[str]) -> dict[str, Any]:

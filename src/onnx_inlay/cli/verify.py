@@ -6,7 +6,8 @@ import click
 
 import onnx_inlay as inlay
 from onnx_inlay.cli import options
-from onnx_inlay.cli.output import progress, show_json
+from onnx_inlay.cli.output import show_json
+from onnx_inlay.cli.progress import progress
 
 
 @click.command()
@@ -16,6 +17,7 @@ from onnx_inlay.cli.output import progress, show_json
 )
 @options.feeds
 @options.reference
+@options.min_snr
 @options.metric
 @options.min_metric
 @options.timeout

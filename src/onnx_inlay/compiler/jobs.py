@@ -26,6 +26,7 @@ from onnx_inlay.feeds.interface import (
     show_shape,
 )
 from onnx_inlay.feeds.limits import check_variant_count
+from onnx_inlay.feeds.ranges import check_within, read_ranges
 from onnx_inlay.feeds.variants import Dims, choices, resized, rows
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.names import name_uniquely
@@ -37,11 +38,11 @@ from onnx_inlay.storage.stamps import stamp
 _MOST_BORROWED = 4
 """Feeds. Each is held again at every size."""
 _MOST_CHECKED = 64
-"""Of the feeds in folders, for each variant. Each takes several runs of the emulator."""
+"""Of the feeds in folders, for each variant. Each is held in memory, and simulated."""
 _MOST_CHECKED_WITH_BOUNDS = 3
 """There, each takes as long as a feed at the bounds."""
-_MOST_CHECKED_IN_PARTS = 2
-"""Of the feeds to calibrate on, those with which each part of the artifact is checked."""
+_HELD_OUT, _MOST_HELD_OUT = 5, 8
+"""One feed in this many is not calibrated on, but checked."""
 
 
 def read_jobs(
@@ -54,6 +55,7 @@ def read_jobs(
     calibrates: bool = False,
     up_to: UpTo | None = None,
     outputs: Collection[str] = (),
+    ranges: Mapping[str, Any] | None = None,
 ) -> list[Job]:
     """One for each variant. If any `outputs` are given, the model loses its others."""
     source = Source.from_file(path)
@@ -78,22 +80,36 @@ def read_jobs(
             "--quantize needs real inputs to calibrate on. Pass --inputs with a folder of "
             "several dozen .npz files."
         )
+    promised = read_ranges(ranges or {}, inputs_of(model.graph))
     files = [*paths_in(inputs), *files_of(source)]
     jobs = []
     for sizes, positions in _variants(model, dims or {}, shapes or {}, up_to or {}, given):
         fitting = [given[position] for position in positions]
         others = [] if fitting else [_resized(one, sizes.at(sizes.bounded_dims)) for one in given]
         most = _MOST_CHECKED_WITH_BOUNDS if sizes.bounds else _MOST_CHECKED
-        checked = fitting[:_MOST_CHECKED_IN_PARTS] if calibrates else opened.chosen(positions, most)
+        samples, checked = list[Given](), opened.chosen(positions, most)
+        if calibrates:
+            samples, checked = _divided(fitting or others)
+        for one in (*samples, *checked, *others[:_MOST_BORROWED]) if promised else ():
+            check_within(promised, one.read(), one.label)
         feeds, labels = [one.read() for one in checked], [one.label for one in checked]
         notes = _feed_notes(opened, fitting if calibrates else checked, len(fitting))
         notes += _overruled(dims or {}, shapes or {}, declared)
         read = files, constants, stamps, notes
         borrowed = [(one.label, one.read()) for one in others[:_MOST_BORROWED]]
-        samples = (fitting or others) if calibrates else ()
-        job = Job(source, skeleton, model, sizes, feeds, labels, *read, borrowed, samples)
-        jobs.append(replace(job, kept_outputs=list(outputs)))
+        job = Job(
+            source, skeleton, model, sizes, feeds, labels, *read, borrowed, samples, len(checked)
+        )
+        jobs.append(replace(job, kept_outputs=list(outputs), ranges=promised))
     return jobs
+
+
+def _divided(given: Sequence[Given]) -> tuple[list[Given], list[Given]]:
+    """Give the feeds to calibrate on, and those to hold out. A lone one must serve for both."""
+    step = max(_HELD_OUT, len(given) // _MOST_HELD_OUT)
+    held = range(len(given) - 1, -1, -step)[:_MOST_HELD_OUT]
+    calibrating = [each for position, each in enumerate(given) if position not in held]
+    return calibrating or list(given), [given[position] for position in reversed(held)]
 
 
 def _variants(

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from onnx_inlay.artifact.plan import Plan, Verification
+from onnx_inlay.artifact.plan import Demands, Plan, Verification
 from onnx_inlay.compiler.user_metric import Metric
 from onnx_inlay.errors import CompileError, InputError, ModelError, VerificationError
 from onnx_inlay.feeds.given import Given
 from onnx_inlay.feeds.interface import Sizes
+from onnx_inlay.feeds.ranges import Ranges
 from onnx_inlay.formats.schema import ModelProto
 from onnx_inlay.formats.source import Skeleton, Source
 from onnx_inlay.ort.sessions import Feed
@@ -35,7 +36,9 @@ class Job:
     borrowed: Sequence[tuple[str, Feed]] = ()
     """For a variant that no feed fits: those of other sizes, repeated or cropped, with labels."""
     samples: Sequence[Given] = ()
-    """To calibrate on. `feeds` then holds only the first few."""
+    """To calibrate on. `feeds` then holds those that are held out."""
+    held_out: int = 0
+    ranges: Ranges = field(default_factory=dict)
     kept_outputs: Sequence[str] = ()
     """Empty if `model` has all of the source's."""
     size_feeds: Sequence[Feed] = ()
@@ -75,6 +78,8 @@ class Policy:
 class Packaging:
     share_weights: bool = False
     embed: bool = False
+    name: str = "model.onnx"
+    """Of the first variant's file. Side files are named after it."""
 
     def __post_init__(self) -> None:
         if self.share_weights and self.embed:
@@ -95,8 +100,13 @@ class Checks:
     require_verified: bool = False
     metric: Metric | None = None
     min_metric: float | None = None
+    effort: str = "normal"
+    stored_metric: float | None = None
+    """An earlier compile's `min_metric`. The metric is code, so it is not stored with it."""
 
     def __post_init__(self) -> None:
+        if self.effort not in ("quick", "normal", "thorough"):
+            raise InputError(f"--effort is {self.effort!r}. Give quick, normal or thorough.")
         if self.min_metric is not None and not (self.metric and math.isfinite(self.min_metric)):
             raise InputError("--min-metric needs a number, and --metric FILE.py:FUNCTION.")
         if self.metric and not self.verify:
@@ -115,23 +125,14 @@ class Checks:
             )
 
     @property
-    def demands(self) -> str:
-        """Those for accuracy, as flags."""
-        flags = {"--min-snr": self.min_snr, "--min-metric": self.min_metric}
-        return " and ".join(
-            f"{flag} {least:g}" for flag, least in flags.items() if least is not None
-        )
+    def demands(self) -> Demands:
+        least = self.stored_metric if self.min_metric is None else self.min_metric
+        return Demands(self.min_snr, least)
 
-    def require_reached(self, snr_db: float | None, metric: float | None, how: str) -> None:
-        for flag, least, reached, form in (
-            ("--min-snr", self.min_snr, snr_db, "{:.1f} dB"),
-            ("--min-metric", self.min_metric, metric, "{:.6g}"),
-        ):
-            if least is not None and reached is not None and reached < least:
-                raise VerificationError(
-                    f"{flag} {least:g} is out of reach {how}. "
-                    f"The best was {form.format(reached)}. Ask for that or less."
-                )
+    def after(self, stored: Demands) -> "Checks":
+        """Give these, with an earlier compile's demands where they make none."""
+        min_snr = stored.min_snr if self.min_snr is None else self.min_snr
+        return replace(self, min_snr=min_snr, stored_metric=stored.min_metric)
 
     def require(self, found: Verification) -> None:
         """A demand that cannot be checked fails."""
@@ -160,3 +161,17 @@ class Checks:
             f"--min-share {self.min_share:g} is not met, as the NPU takes {reached:g} of the "
             f"compute.{first} `inlay explain` shows the whole plan."
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """All that holds for every variant."""
+
+    policy: Policy
+    checks: Checks
+    packaging: Packaging | None = None
+    """None for a plan, which builds nothing."""
+
+    @property
+    def builds(self) -> bool:
+        return self.packaging is not None

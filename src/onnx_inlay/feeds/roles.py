@@ -16,7 +16,7 @@ _KEEP_VALUES = frozenset(
 _PICK_VALUES = _KEEP_VALUES | {"Gather", "GatherND", "Slice", "Tile"}
 _MASK_SLOTS = {("Attention", 3), ("EmbedLayerNormalization", 7), ("MultiHeadAttention", 4)}
 _POSITION_SLOTS = {("GroupQueryAttention", 9), ("RotaryEmbedding", 1), ("RotaryEmbedding", 3)}
-_LEAST_FILL = 100
+LEAST_FILL = 100
 """In size. A score this far down is nothing after Softmax."""
 
 
@@ -80,7 +80,7 @@ class Roles:
     def _fills(self, use: tuple[NodeProto, int]) -> bool:
         node, slot = use
         if node.op_type == "Mul":
-            return bool(abs(self.number(node.input[1 - slot]) or 0) >= _LEAST_FILL)
+            return bool(abs(self.number(node.input[1 - slot]) or 0) >= LEAST_FILL)
         return _casts_to_bool(node)
 
 

@@ -92,6 +92,15 @@ def make_node(
     return node
 
 
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    """Give the value of a node's attribute of numbers."""
+    for each in node.attribute:
+        if each.name == name:
+            kinds = {AttributeProto.INT: each.i, AttributeProto.FLOAT: each.f}
+            return kinds.get(each.type, [*each.ints, *each.floats])
+    return default
+
+
 def make_tensor(name: str, array: Any) -> TensorProto:
     element = element_of(array.dtype.name)
     return TensorProto(name=name, data_type=element, dims=array.shape, raw_data=array.tobytes())

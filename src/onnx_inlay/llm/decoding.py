@@ -14,6 +14,7 @@ from onnx_inlay.formats import schema
 from onnx_inlay.formats.source import Source
 from onnx_inlay.llm.config import CONTEXT, LAST_POSITION, Decoder
 from onnx_inlay.llm.static_model import keep_every_position
+from onnx_inlay.llm.true_length import counted
 from onnx_inlay.ort.sessions import Feed, literal_options, open_stock, run_feeds
 from onnx_inlay.targets.abilities import Loads
 
@@ -51,9 +52,9 @@ def sample_feeds(decoder: Decoder, model: Path, ids: Sequence[int]) -> list[Feed
     return feeds
 
 
-def source_logits(decoder: Decoder, ids: Sequence[int]) -> list[Any]:
-    """From the folder's own model, for each pass of each stretch."""
-    session, found = _on_cpu(decoder.model), []
+def source_logits(decoder: Decoder, ids: Sequence[int], rounds_inputs: bool) -> list[Feed]:
+    """Give those of the folder's own model, for each pass of each stretch."""
+    session, found = _on_cpu(decoder.model, rounds_inputs), []
     for places in (places for passes in stretches(decoder) for places in passes):
         feed = _zeros(decoder, 0) | {
             decoder.inputs["input_ids"]: [ids[: places.stop]],
@@ -61,23 +62,25 @@ def source_logits(decoder: Decoder, ids: Sequence[int]) -> list[Any]:
             decoder.inputs.get("position_ids", "position_ids"): [range(places.stop)],
         }
         (logits,) = session.run([decoder.outputs["logits"]], _typed(session, feed))
-        found.append(logits[0, -len(places) :])
+        found.append({"logits": logits[0, -len(places) :]})
     return found
 
 
 def compiled_logits(
     decoder: Decoder, static: Path, files: Sequence[Path], target: Loads | None, ids: Sequence[int]
-) -> list[Any]:
-    """The same from the compiled models. A late stretch starts from the CPU's cache."""
+) -> list[Feed]:
+    """Give the same from the compiled models. A late stretch starts from the CPU's cache."""
     prompt, step = map(target.open if target else open_stock, files)
     on_cpu, found = _on_cpu(static), []
+    carried = {**decoder.caches, **decoder.counter}
     for passes in stretches(decoder):
         cache = _cache_before(decoder, on_cpu, ids, passes[0][0])
+        cache |= counted(decoder, passes[0][0])
         for places in passes:
             session = prompt if len(places) > 1 else step
             (outputs,) = run_feeds(session, [_feed(decoder, session, ids, places, cache)])
-            cache = {past: outputs[present] for past, present in decoder.caches.items()}
-            found.append(outputs[decoder.outputs["logits"]][0])
+            cache = {past: outputs[present] for past, present in carried.items()}
+            found.append({"logits": outputs[decoder.outputs["logits"]][0]})
     return found
 
 
@@ -120,10 +123,10 @@ def _typed(session: Any, feed: Feed) -> Feed:
     return {v.name: np.asarray(feed[v.name], _TYPES[v.type]) for v in session.get_inputs()}
 
 
-def _on_cpu(model: Path) -> Any:
+def _on_cpu(model: Path, packed: bool = True) -> Any:
     """With packed kernels, as genai runs it: only those heed a MatMulNBits's `accuracy_level`."""
     skeleton = Source.from_file(model).skeleton()
-    options = literal_options(skeleton.folder, prepack=True)
+    options = literal_options(skeleton.folder, prepack=packed)
     proto = schema.parse(skeleton.model)
     keep_every_position(proto.graph)
     return open_stock(proto.SerializeToString(), options)

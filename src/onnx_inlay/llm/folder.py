@@ -3,17 +3,23 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from onnx_inlay.artifact.overwriting import check_variants
 from onnx_inlay.artifact.plan import Decoding, Plan
-from onnx_inlay.compiler import compilation
+from onnx_inlay.compiler import pipeline
+from onnx_inlay.compiler.accept import Exam, Finishing
 from onnx_inlay.compiler.compare import metrics
+from onnx_inlay.compiler.compare.judge import Verdict
+from onnx_inlay.compiler.compare.marks import USABLE
+from onnx_inlay.compiler.compare.metrics import Score
+from onnx_inlay.compiler.execution import runs
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.jobs import read_jobs
-from onnx_inlay.compiler.request import Checks, Job, Packaging, Policy
+from onnx_inlay.compiler.pipeline import Destination
+from onnx_inlay.compiler.request import Job, Request
 from onnx_inlay.errors import ModelError, TargetError, VerificationError
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.llm import config, decoding, tokens
@@ -21,11 +27,11 @@ from onnx_inlay.llm.config import Decoder
 from onnx_inlay.llm.static_model import TOKENS, write_static
 from onnx_inlay.llm.true_length import count_tokens
 from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.targets.abilities import ServesChat
 
 MODEL = "model.onnx"
-_LEAST_DB = 10.0
-"""Rounding adds up through a cache. Below this, the steps cannot be called right."""
+_DECODING = "logits while decoding"
 
 
 def static_jobs(decoder: Decoder, scratch: Path, devices: Devices, progress: Progress) -> list[Job]:
@@ -45,70 +51,77 @@ def static_jobs(decoder: Decoder, scratch: Path, devices: Devices, progress: Pro
 
 
 def compile_folder(
-    decoder: Decoder,
-    path: Path,
-    output: Path,
-    graph: Path | None,
-    choices: tuple[Policy, Checks, Packaging],
-    devices: Devices,
-    progress: Progress,
+    decoder: Decoder, request: Request, to: Destination, devices: Devices, progress: Progress
 ) -> Plan:
-    """Write both models and the config. `path` stands in for `output`, the prompt's model."""
-    policy, checks, packaging = choices
+    """Write both models and the config."""
     if not isinstance(target := devices.npu.target, ServesChat):
         raise TargetError(f"the {target.name} target takes no genai folder. Give its model.")
     padding = tokens.padding_id(decoder)
     with devices.store.scratch() as scratch:
         jobs = static_jobs(decoder, scratch, devices, progress)
-        done = compilation.settle(jobs, policy, checks, devices, progress)
-        graphs = compilation.variant_paths(done, graph) if graph else []
-        check_variants(compilation.variant_paths(done, output), graphs)
-        compilation.save_graphs(done, graph)
-        # Shared weights do not load on an emulator, so decoding is checked without them.
-        plans = compilation.package(
-            done, path, replace(packaging, share_weights=False), devices, progress
-        )
-        files = [str(variant.file) for variant in plans[0].variants]
-        found = None
-        if all(one.was_compared for one in done):
-            progress("decoding with the compiled models", 0, 1)
-            paths = [path.with_name(name) for name in files]
-            found = _decode(decoder, scratch / MODEL, paths, bool(plans[0].npu_partitions), devices)
-        if packaging.share_weights:
-            plans = compilation.package(done, path, packaging, devices, progress)
-    plans = [_with_decoding(plan, found) for plan in plans]
-    compilation.store_plans(plans, path)
-    provider = target.genai_provider() if plans[0].npu_partitions else {}
-    for name, length in zip(files, (decoder.chunk, 1), strict=True):
-        count_tokens(decoder, path.with_name(name), length, padding)
-    written = config.compiled_config(decoder, files, provider, padding)
-    path.with_name(config.FILE).write_text(json.dumps(written, indent=4) + "\n", encoding="utf-8")
-    return plans[0]
+        finishing = _Chat(decoder, scratch / MODEL, padding, devices, progress)
+        plan, *_ = pipeline.compile(jobs, request, to, devices, progress, finishing)
+    files = [str(variant.file) for variant in plan.variants]
+    provider = target.genai_provider() if plan.npu_partitions else {}
+    written = json.dumps(config.compiled_config(decoder, files, provider, padding), indent=4)
+    to.staged.with_name(config.FILE).write_text(written + "\n", encoding="utf-8")
+    return plan
 
 
-def _decode(
-    decoder: Decoder, static: Path, files: Sequence[Path], on_npu: bool, devices: Devices
-) -> Decoding:
-    ids, target = tokens.sample_ids(decoder), devices.npu.target if on_npu else None
-    try:
-        expected = devices.cpu.call(decoding.source_logits, decoder, ids)
-        actual = devices.npu.call_afresh(
-            decoding.compiled_logits, decoder, static, files, target, ids
-        )
-    except ChildError as error:
-        raise VerificationError(
-            f"each model works, but decoding does not: {plain_message(error)}. Try --attention cpu."
-        ) from None
-    pairs = [(a, b[-len(a) :]) for a, b in zip(expected, actual, strict=True)]
-    worst = min(metrics.numbers(a, b, 1, np.inf).overall for a, b in pairs)
-    if worst < _LEAST_DB:
-        raise VerificationError(
-            f"decoding scores {worst:.1f} dB against the source folder. Try --attention cpu."
-        )
-    same = np.concatenate([a.argmax(-1) == b.argmax(-1) for a, b in pairs])
-    return Decoding(len(same), int(same.sum()), round(worst, 1))
+class _Chat(Finishing):
+    """Both models come to count their tokens, and must then decode a text as the source does."""
+
+    def __init__(
+        self, decoder: Decoder, static: Path, padding: int, devices: Devices, progress: Progress
+    ) -> None:
+        self._decoder, self._static, self._padding = decoder, static, padding
+        self._devices, self._progress = devices, progress
+
+    def edit(self, paths: Sequence[Path]) -> None:
+        for path, length in zip(paths, (self._decoder.chunk, 1), strict=True):
+            count_tokens(self._decoder, path, length, self._padding)
+
+    def exams(self, exams: Sequence[Exam], paths: Sequence[Path]) -> Sequence[Exam]:
+        """The search's own runs stand for the single passes, since decoding repeats them."""
+        if not all(exam.end for exam in exams):
+            return exams
+        verdict, summary = self._decoded(paths, exams)
+        return [
+            replace(
+                exam,
+                findings=replace(exam.findings, verdicts={_DECODING: verdict}),
+                stand_in=exam.searched,
+                decoding=summary,
+            )
+            for exam in exams
+        ]
+
+    def _decoded(self, paths: Sequence[Path], exams: Sequence[Exam]) -> tuple[Verdict, Decoding]:
+        decoder, (store, cpu, npu) = self._decoder, self._devices
+        ids, target = tokens.sample_ids(decoder), npu.target if exams[0].on_npu else None
+        arguments = decoder, self._static, paths, target, ids
+        decode = partial(npu.call_afresh, decoding.compiled_logits, *arguments)
+        content = [*(runs.artifact_digest(path, store) for path in paths), repr(ids)]
+        seconds = sum(2 * exam.emulation.seconds for exam in exams)
+        try:
+            progress = partial(self._progress, "decoding with the compiled models")
+            actual = npu.waiting(partial(npu.once, decode, *content), seconds, progress)
+            expected = cpu.call(decoding.source_logits, decoder, ids, True)
+            score = _worst(expected, actual)
+            is_fair = USABLE.met_by(score) or USABLE.met_by(
+                _worst(cpu.call(decoding.source_logits, decoder, ids, False), actual)
+            )
+        except ChildError as error:
+            raise VerificationError(
+                f"each model works, but decoding does not: {plain_message(error)}. "
+                "Try --attention cpu."
+            ) from None
+        pairs = ((a["logits"], b["logits"]) for a, b in zip(expected, actual, strict=True))
+        same = np.concatenate([a.argmax(-1) == b.argmax(-1) for a, b in pairs])
+        summary = Decoding(len(same), int(same.sum()), round(score.overall, 1))
+        return Verdict("clean" if is_fair else "rounding", score), summary
 
 
-def _with_decoding(plan: Plan, found: Decoding | None) -> Plan:
-    verification = plan.verification and replace(plan.verification, decoding=found)
-    return replace(plan, verification=verification)
+def _worst(expected: Sequence[Feed], actual: Sequence[Feed]) -> Score:
+    pairs = ((a["logits"], b["logits"]) for a, b in zip(expected, actual, strict=True))
+    return Score(overall=min(metrics.numbers(a, b, 1, np.inf).overall for a, b in pairs))

@@ -13,6 +13,7 @@ from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import FLOAT, INT32
 from onnx_inlay.formats.schema import NodeProto, make_node, make_tensor, tensor_info
 from onnx_inlay.llm.config import LAST_POSITION, Decoder
+from onnx_inlay.ort.sessions import Feed
 
 _DIGITS = 2048
 """The count is stored as two digits, since a cache may be fp16."""
@@ -63,6 +64,12 @@ def count_tokens(decoder: Decoder, path: Path, tokens: int, padding: int) -> Non
         graph.input.append(tensor_info(past, element, decoder.cache_shape))
         graph.output.append(tensor_info(present, element, decoder.cache_shape))
     path.write_bytes(model.SerializeToString())
+
+
+def counted(decoder: Decoder, tokens: int) -> Feed:
+    """Give the layer of cache that says there have been so many tokens."""
+    digits = zip(decoder.counter, divmod(tokens, _DIGITS), strict=True)
+    return {name: np.full(decoder.cache_shape, digit, np.float32) for name, digit in digits}
 
 
 def _read(cache: str, digit: str) -> list[NodeProto]:

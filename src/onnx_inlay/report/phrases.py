@@ -17,6 +17,7 @@ from onnx_inlay.artifact.plan import (
 from onnx_inlay.artifact.tradeoffs import SlowPart
 from onnx_inlay.ort.versions import is_newer
 
+_MOST_RANGES = 3
 _EXACT = 200.0
 _SLIGHT_SHARE = 0.001
 _LEAST_SHARE, _SHARE_PER_ROUND_TRIP = 0.2, 0.02
@@ -75,7 +76,15 @@ def notes(plan: Plan) -> list[str]:
         f"The NPU runs {plural(len(plan.in_float), 'quantised node')} in float, as it refuses the "
         f"quantised form: {some(plan.in_float, 1)}."
     )
-    return [*plan.notes, *[in_float] * bool(plan.in_float), *_whether_it_pays(plan), *_age(plan)]
+    found = plan.verification
+    held = [scope(found)] if found and (found.ranges or found.demands) else []
+    return [
+        *held,
+        *plan.notes,
+        *[in_float] * bool(plan.in_float),
+        *_whether_it_pays(plan),
+        *_age(plan),
+    ]
 
 
 def _age(plan: Plan) -> list[str]:
@@ -192,6 +201,26 @@ def status(found: Verification, on_npu: bool = True) -> str:
         caveat += f" Decoding scores {decibels(decoding.snr_db)}, "
         caveat += f"and the next token agrees at {agreement}."
     return f"{opening}{score}.{caveat}"
+
+
+def scope(found: Verification) -> str:
+    """Say in one line for which inputs a result holds, and to which marks."""
+    alike: dict[str, list[str]] = {}
+    for each in found.ranges:
+        ends = f"{_figure(each.low)} to {_figure(each.high)}"
+        alike.setdefault(ends + (" (given)" if each.source == "given" else ""), []).append(
+            each.name
+        )
+    shown = [f"{some(names, 2)} from {ends}" for ends, names in alike.items()]
+    if len(shown) > _MOST_RANGES:
+        shown[_MOST_RANGES:] = ["others as --json lists"]
+    marks = str(found.demands) if found.demands else "the usual marks"
+    effort = f", with --effort {found.effort}" if found.effort not in (None, "normal") else ""
+    return f"Checked for {', '.join(shown) or 'its feeds'}; held to {marks}{effort}."
+
+
+def _figure(number: float) -> str:
+    return f"{number:,.0f}" if 1000 <= abs(number) < 1e12 else f"{number:.3g}"
 
 
 def output_score(check: OutputCheck) -> str:

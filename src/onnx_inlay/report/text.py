@@ -95,6 +95,8 @@ def verification(found: Verification) -> str:
     for check in found.outputs:
         outcome = {True: "ok", False: "FAILED", None: "-"}[check.passed]
         sheet.add(f"{outcome:<8}{check.name}: {phrases.output_check(check)}", 2)
+    if found.ranges or found.demands:
+        sheet.add(phrases.scope(found))
     for hazard in found.hazards:
         sheet.add(f"Hazard in {sheet.names(hazard.nodes)}: {hazard.condition}. {hazard.next_step}")
     if times := found.latency_seconds:

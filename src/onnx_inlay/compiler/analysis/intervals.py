@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnx_inlay.compiler.analysis import dataflow
 from onnx_inlay.compiler.analysis.magnitudes import Range
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.feeds.roles import scalar
+from onnx_inlay.formats import schema
 
 MARGIN = 16
 """A later feed may be this much larger: 24 dB, as from a quiet voice to a raised one."""
@@ -36,6 +38,12 @@ class Interval(NamedTuple):
     def within(self, other: tuple[float, float]) -> "Interval":
         return Interval(max(self.low, other[0]), min(self.high, other[1]))
 
+    def hull(self, other: "Interval") -> "Interval":
+        return Interval(min(self.low, other.low), max(self.high, other.high))
+
+    def holds(self, other: "Interval") -> bool:
+        return self.low <= other.low and other.high <= self.high
+
 
 _RISING: dict[str, Callable[..., Any]] = {
     "Add": np.add,
@@ -56,24 +64,25 @@ _RISING: dict[str, Callable[..., Any]] = {
 """No input of these lowers the result by rising."""
 _BOUNDED = dict.fromkeys(("Cos", "Erf", "Sign", "Sin", "Softsign"), Interval(-1, 1))
 _BOUNDED |= dict.fromkeys(("HardSigmoid", "Hardmax", "Softmax"), Interval(0, 1))
-_KEEPING = ops.REARRANGES | ops.family("Cast GlobalMaxPool MaxPool ReduceMax ReduceMean ReduceMin")
 
 
-def intervals(graph: Graph, samples: Mapping[str, Range], dtype: str = "f8") -> dict[str, Interval]:
-    """Each end of a float is rounded to `dtype`, which shows what becomes of a guard there."""
-    found = {name: _of_constant(graph, name) for name in graph.initializers}
+def intervals(
+    graph: Graph,
+    samples: Mapping[str, Range],
+    dtype: str = "f8",
+    inputs: Mapping[str, Interval] = {},
+    margin: float = MARGIN,
+) -> dict[str, Interval]:
+    """Give each value's interval. Those of `inputs` are known.
 
-    def settle(name: str, interval: Interval) -> None:
+    Each end of a float is rounded to `dtype`, which shows what becomes of a guard there.
+    """
+
+    def fitted(name: str, interval: Interval) -> Interval:
         value = graph.values[name]
         if value.is_float:
-            if sampled := samples.get(name):
-                lowest, highest = sampled.low, sampled.high
-                if _was_an_integer(graph, name):
-                    lowest, highest = -max(sampled.peak, 1), max(sampled.peak, 1)
-                margin = MARGIN**2 if _is_a_square(graph, name) else MARGIN
-                low = interval.low if interval.low > -_LOOSE else margin * lowest
-                high = interval.high if interval.high < _LOOSE else margin * highest
-                interval = interval.within((low, high))
+            if name in samples and name not in inputs:
+                interval = _narrowed(graph, name, interval, samples[name], margin)
             largest = float(np.finfo(dtype).max)
             ends = np.where(np.isinf(interval), interval, np.clip(interval, -largest, largest))
             interval = Interval(*map(float, ends.astype(dtype)))
@@ -81,17 +90,48 @@ def intervals(graph: Graph, samples: Mapping[str, Range], dtype: str = "f8") -> 
             limits = np.iinfo(value.dtype) if value.dtype != bool else None
             interval = Interval(*map(float, np.trunc(interval)))
             interval = interval.within((limits.min, limits.max) if limits else (0, 1))
-        found[name] = Interval() if interval.is_empty or np.isnan(interval).any() else interval
+        return Interval() if interval.is_empty or np.isnan(interval).any() else interval
+
+    def of_result(index: int, slot: int, found: Mapping[str, Interval]) -> Interval:
+        node = graph.nodes[index]
+        name, given = node.output[slot], [found.get(each, Interval()) for each in node.input]
+        is_known = any(node.input) and not node.domain and graph.values[name].dtype != bool
+        return fitted(name, _result(graph, index, slot, given) if is_known else Interval())
 
     with np.errstate(all="ignore"):
-        for name, interval in [*found.items(), *((name, Interval()) for name in graph.inputs)]:
-            settle(name, interval)
-        for index, node in enumerate(graph.nodes):
-            given = [found.get(name, Interval()) for name in node.input]
-            for slot, name in ((slot, name) for slot, name in enumerate(node.output) if name):
-                is_known = any(node.input) and not node.domain and graph.values[name].dtype != bool
-                settle(name, _result(graph, index, slot, given) if is_known else Interval())
-    return found
+        known = {name: fitted(name, _of_constant(graph, name)) for name in graph.initializers}
+        known |= {name: fitted(name, inputs.get(name, Interval())) for name in graph.inputs}
+        return dataflow.forward(graph, known, of_result)
+
+
+def whole_values(graph: Graph) -> set[str]:
+    """Give the values that hold only whole numbers, whatever their type."""
+
+    def is_whole(index: int, slot: int, found: Mapping[str, bool]) -> bool:
+        node = graph.nodes[index]
+        if not graph.values[node.output[slot]].is_float or node.op_type in ops.ROUNDINGS:
+            return True
+        operands = (name for name in node.input if name)
+        return node.op_type in ops.KEEPS_WHOLE and all(found.get(name) for name in operands)
+
+    known = {}
+    for name in (*graph.initializers, *graph.inputs):
+        number = scalar(graph.initializers.get(name))
+        is_whole_number = number is not None and float(number).is_integer()
+        known[name] = not graph.values[name].is_float or is_whole_number
+    return {name for name, whole in dataflow.forward(graph, known, is_whole).items() if whole}
+
+
+def _narrowed(
+    graph: Graph, name: str, interval: Interval, sampled: Range, margin: float
+) -> Interval:
+    lowest, highest = sampled.low, sampled.high
+    if _was_an_integer(graph, name):
+        lowest, highest = -max(sampled.peak, 1), max(sampled.peak, 1)
+    margin = margin**2 if _is_a_square(graph, name) else margin
+    low = interval.low if interval.low > -_LOOSE else margin * lowest
+    high = interval.high if interval.high < _LOOSE else margin * highest
+    return interval.within((low, high))
 
 
 def _is_a_square(graph: Graph, name: str) -> bool:
@@ -124,10 +164,9 @@ def _result(graph: Graph, index: int, slot: int, given: Sequence[Interval]) -> I
     op_type, result = node.op_type, graph.values[node.output[slot]]
     source = graph.values[graph.reads[index][0]]
     if op_type in ops.RANKINGS and (slot or op_type != "TopK"):
-        axes = (attribute.i for attribute in node.attribute if attribute.name == "axis")
-        axis = next(axes, -1 if op_type == "TopK" else 0)
+        axis = schema.attribute(node, "axis", -1 if op_type == "TopK" else 0)
         return Interval(0, source.dims[axis] - 1 if source.fixed else math.inf)
-    if op_type in _KEEPING and (not slot or op_type == "Split"):
+    if op_type in ops.WITHIN_INPUT and (not slot or op_type == "Split"):
         return x
     if op_type in _RISING:
         lows, highs = zip(*given, strict=True)

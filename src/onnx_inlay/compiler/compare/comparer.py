@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnx_inlay.compiler.compare import metrics, ties
-from onnx_inlay.compiler.compare.metrics import MISMATCH, Score
+from onnx_inlay.compiler.compare.metrics import MISMATCH, NO_SCALE, Scale, Score
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.costs import contracts
 from onnx_inlay.compiler.ir.graph import QUANTISE, Graph
@@ -25,9 +25,13 @@ class Comparer:
     """For the values that some parts of a graph compute, each part from exact inputs."""
 
     def __init__(
-        self, graph: Graph, parts: Iterable[Iterable[int]], arithmetic: Arithmetic
+        self,
+        graph: Graph,
+        parts: Iterable[Iterable[int]],
+        arithmetic: Arithmetic,
+        scales: Mapping[str, Scale] = {},
     ) -> None:
-        self._graph, self.arithmetic = graph, arithmetic
+        self._graph, self.arithmetic, self._scales = graph, arithmetic, scales
         self._part_of = {node: part for part in map(set, parts) for node in part}
         self._selection: dict[str, int] = {}
         self._after_decision: set[str] = set()
@@ -57,7 +61,7 @@ class Comparer:
             if starts or not marked.isdisjoint(reads):
                 marked.update(writes)
 
-    def witnesses(self, names: Iterable[str]) -> list[str]:
+    def deciding_values(self, names: Iterable[str]) -> list[str]:
         """The other values that scoring these needs from the CPU."""
         deciders = map(self._decider, names)
         nodes = [node for node in deciders if node is not None]
@@ -72,7 +76,7 @@ class Comparer:
     def score(
         self, name: str, cpu: Feed, actual: Any, noise: Mapping[str, float] | None = None
     ) -> Score:
-        """`noise` says how far rounding on the way has moved each witness."""
+        """`noise` says how far rounding on the way has moved each deciding value."""
         return self._score(name, cpu[name], actual, cpu, noise or {})
 
     def _score(
@@ -88,9 +92,9 @@ class Comparer:
         decider = self._decider(name)
         if decider is not None and expected.shape == actual.shape and expected.size:
             doubt = {
-                witness: self.arithmetic.rounding * abs(cpu[witness].astype(np.float64))
-                + noise.get(witness, 0)
-                for witness in ties.deciding_values(self._graph, decider)
+                value: self.arithmetic.rounding * abs(cpu[value].astype(np.float64))
+                + noise.get(value, 0)
+                for value in ties.deciding_values(self._graph, decider)
             }
             pair = expected, _snapped(actual)
             return metrics.labels(ties.acceptable(self._graph, decider, pair, cpu, doubt))
@@ -111,7 +115,9 @@ class Comparer:
         if expected.shape != actual.shape:
             return MISMATCH
         if expected.dtype.kind == "f" and not self._holds_counts(name, expected):
-            return metrics.numbers(expected, actual, self._floor(expected), self.arithmetic.largest)
+            scale = self._scales.get(name, NO_SCALE)
+            floor = self._floor(max(float(metrics.rms(expected)), scale.least))
+            return metrics.numbers(expected, actual, floor, self.arithmetic.largest, scale)
         if name in self._graph.producer and self._graph.is_quantised(name):
             signal = expected - self._zero_point(name, expected)
             steps = abs(actual.astype(np.float64) - expected)
@@ -127,10 +133,10 @@ class Comparer:
         large = 2 / self.arithmetic.rounding < values.max() < _LARGEST_EXACT_FLOAT
         return bool(large) and np.array_equal(values, np.round(values))
 
-    def _floor(self, expected: Any) -> float:
+    def _floor(self, size: float) -> float:
         """Below this size, a value's error is the arithmetic's own and says nothing."""
         least = 4 * self.arithmetic.smallest_normal  # kernels flush what is near it to zero
-        size = min(float(metrics.rms(expected)), 1.0)
+        size = min(size, 1.0)
         return max(size * _FLOOR, min(least, size or least))
 
     def _selected_axis(self, name: str, expected: Any) -> int | None:
@@ -163,5 +169,5 @@ def _snapped(labels: Any) -> Any:
     return np.where(np.isclose(labels, nearest, rtol=1e-6, atol=1e-6), nearest, labels)
 
 
-def whole_model(graph: Graph, arithmetic: Arithmetic) -> Comparer:
-    return Comparer(graph, [range(len(graph.nodes))], arithmetic)
+def whole_model(graph: Graph, arithmetic: Arithmetic, scales: Mapping[str, Scale] = {}) -> Comparer:
+    return Comparer(graph, [range(len(graph.nodes))], arithmetic, scales)

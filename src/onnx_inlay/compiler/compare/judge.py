@@ -3,7 +3,6 @@
 It is applied to the whole of a value, to its worst slice and to its worst element.
 """
 
-import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -11,6 +10,13 @@ import numpy as np
 
 from onnx_inlay.compiler.compare import metrics
 from onnx_inlay.compiler.compare.comparer import Comparer
+from onnx_inlay.compiler.compare.marks import (
+    CLEAN,
+    CLEAN_IF_QUANTISED,
+    FAR_WORSE,
+    MOST_DOUBT,
+    USABLE,
+)
 from onnx_inlay.compiler.compare.metrics import Score
 from onnx_inlay.compiler.compare.noise_model import KERNELS, PROVOKING, ROUNDING, Noise
 from onnx_inlay.ort.sessions import Feed
@@ -21,36 +27,6 @@ Simulate = Callable[[Collection[str], Noise], Sequence[Feed] | None]
 """These values for each feed under the noise model, or None if it does not run."""
 Outcome = Literal["wrong", "rounding", "kernels", "clean"]
 """What accounts for the error: nothing, the floats alone, the known kernels, or its small size."""
-
-
-class Marks(NamedTuple):
-    """The least for each of a `Score`'s figures."""
-
-    overall: float
-    slice: float
-    element: float
-    rows: float = 1.0
-
-    def met_by(self, score: Score) -> bool:
-        pairs = zip(score.decibels, self, strict=False)
-        return score.agreement >= self.share(score) and all(have >= mark for have, mark in pairs)
-
-    def share(self, score: Score) -> float:
-        return self.rows if score.metric == "rows" else 1.0
-
-
-CLEAN = Marks(35, 18, 14, 0.9)
-"""The floor, above which nothing is asked. Injected faults score below it: see performance.md."""
-USABLE = Marks(20, 10, -math.inf, 0.8)
-"""A tenth of the signal. No result below this is called verified, whatever explains it."""
-UNHARMED = Marks(45, 30, 20, 0.9)
-"""About what 8-bit outputs would keep. Such a result has lost nothing that is worth a cure."""
-_CLEAN_IF_QUANTISED = Marks(32, 5, -math.inf, 0.9)
-"""Beside an outlier, a right product is far off in a few places. A wrong channel is under 5 dB."""
-_MARGIN = 12.0
-"""A factor of four. One simulated run is one draw, and the worst of many slices varies by that."""
-_MOST_DOUBT = 0.1
-"""Of the spread of the values that decide a label. Beyond it they are ruined, and not tied."""
 
 
 class Verdict(NamedTuple):
@@ -87,7 +63,7 @@ def judge(
     for noise in (ROUNDING, KERNELS, *PROVOKING):
         if not doubtful:
             break
-        runs += filter(None, [simulate([*doubtful, *comparer.witnesses(doubtful)], noise)])
+        runs += filter(None, [simulate([*doubtful, *comparer.deciding_values(doubtful)], noise)])
         outcome: Outcome = "kernels" if noise is KERNELS else "rounding"
         found |= {name: _held_against(runs, outcome, comparer, name, results) for name in doubtful}
         doubtful = [name for name in doubtful if found[name].outcome == "wrong"]
@@ -96,29 +72,38 @@ def judge(
     return found
 
 
-def score(comparer: Comparer, name: str, expected: Sequence[Feed], actual: Sequence[Feed]) -> Score:
-    """The worst over the feeds."""
-    pairs = zip(expected, actual, strict=True)
-    return metrics.worst(comparer.score(name, cpu, other[name]) for cpu, other in pairs)
+def score(
+    comparer: Comparer,
+    name: str,
+    expected: Sequence[Feed],
+    actual: Sequence[Feed],
+    doubt: float = 0,
+) -> Score:
+    """Give the worst over the feeds. Values within `doubt` of their spread count as tied."""
+    scores, deciding = [], comparer.deciding_values([name]) if doubt else []
+    for cpu, other in zip(expected, actual, strict=True):
+        slack = {each: doubt * metrics.spread(cpu[each]) for each in deciding}
+        scores.append(comparer.score(name, cpu, other[name], slack))
+    return metrics.worst(scores)
 
 
 def _held_against(
     runs: Sequence[Sequence[Feed]], cause: Outcome, comparer: Comparer, name: str, results: Results
 ) -> Verdict:
-    largest, witnesses = comparer.arithmetic.largest, comparer.witnesses([name])
+    largest, deciding = comparer.arithmetic.largest, comparer.deciding_values([name])
     plain, saturated, simulated = [], [], list[Score]()
     for index, (cpu, npu) in enumerate(zip(*results, strict=True)):
         noisy = [run[index] for run in runs]
-        doubt = {w: _doubt(cpu[w], [run[w] for run in noisy]) for w in witnesses}
+        doubt = {w: _doubt(cpu[w], [run[w] for run in noisy]) for w in deciding}
         plain.append(comparer.score(name, cpu, npu[name], doubt))
         # An overflow must not excuse the other values, so it is left out of the explanation.
         within = cpu | {name: _saturated(cpu[name], largest)}
         saturated.append(comparer.score(name, within, _saturated(npu[name], largest), doubt))
         simulated += (comparer.score(name, within, _mended(run[name], npu[name])) for run in noisy)
     found, unexplained, predicted = map(metrics.worst, (plain, saturated, simulated))
-    floor = _CLEAN_IF_QUANTISED if comparer.is_quantised_product(name) else CLEAN
-    least = [min(mark, db - _MARGIN) for mark, db in zip(floor, predicted.decibels, strict=False)]
-    missing = max((1 - predicted.agreement) * 10 ** (_MARGIN / 20), 1 - USABLE.share(found))
+    floor = CLEAN_IF_QUANTISED if comparer.is_quantised_product(name) else CLEAN
+    least = [min(mark, db - FAR_WORSE) for mark, db in zip(floor, predicted.decibels, strict=False)]
+    missing = max((1 - predicted.agreement) * 10 ** (FAR_WORSE / 20), 1 - USABLE.share(found))
     explained = 1 - unexplained.agreement <= missing and all(
         have >= mark for have, mark in zip(unexplained.decibels, least, strict=True)
     )
@@ -131,10 +116,8 @@ def _doubt(exact: Any, noisy: Sequence[Any]) -> float:
     alike = [run.astype(np.float64) for run in noisy if run.shape == exact.shape]
     with np.errstate(invalid="ignore"):
         deviation = max((float(metrics.rms(run - exact)) for run in alike), default=0.0)
-    finite = exact[np.isfinite(exact)].astype(np.float64)
-    spread = float(np.median(abs(finite - np.median(finite)))) if finite.size > 1 else 0.0
-    limit = _MOST_DOUBT * (spread or float(metrics.rms(finite)))
-    return float(min(3 * deviation * 10 ** (_MARGIN / 20), limit))
+    limit = MOST_DOUBT * metrics.spread(exact)
+    return float(min(3 * deviation * 10 ** (FAR_WORSE / 20), limit))
 
 
 def _saturated(value: Any, largest: float) -> Any:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -40,6 +40,12 @@ class Score:
     def decibels(self) -> tuple[float, float, float]:
         return self.overall, self.slice, self.element
 
+    @property
+    def snr_db(self) -> float:
+        """One figure to rank by. Labels that are wrong 3 times in 100 count as 30 dB."""
+        of_labels = -20 * math.log10(1 - self.agreement) if self.agreement < 1 else EXACT
+        return min(self.overall, of_labels)
+
     def __str__(self) -> str:
         if self.overall == BROKEN:
             return "NaN, a wrong infinity or a wrong shape"
@@ -51,7 +57,17 @@ class Score:
         return f"{self.overall:.1f} dB"
 
 
+class Scale(NamedTuple):
+    """What the errors of a value are set against where it is nearly silent."""
+
+    least: float = 0
+    """Its root mean square counts as no smaller."""
+    threshold: float = 0
+    """The smallest value that means anything, against which the largest error may be set."""
+
+
 MISMATCH = Score("snr", BROKEN, BROKEN, BROKEN, 0.0)
+NO_SCALE = Scale()
 
 
 def worst(scores: Iterable[Score]) -> Score:
@@ -62,7 +78,9 @@ def worst(scores: Iterable[Score]) -> Score:
     return Score(least.metric, min(overall), min(slices), min(elements), least.agreement)
 
 
-def numbers(expected: Any, actual: Any, floor: float, saturation: float) -> Score:
+def numbers(
+    expected: Any, actual: Any, floor: float, saturation: float, scale: Scale = NO_SCALE
+) -> Score:
     """No element counts as smaller than `floor`. From `saturation` on, one stands for infinity."""
     infinite = np.isinf(expected)
     if not (actual[infinite] * np.sign(expected[infinite]) >= saturation).all():
@@ -71,14 +89,31 @@ def numbers(expected: Any, actual: Any, floor: float, saturation: float) -> Scor
     if not np.isfinite(actual[known]).all():
         return MISMATCH
     signal = np.where(known, expected, 0).astype(np.float64)
-    return errors(signal, np.where(known, actual, 0) - signal, floor)
+    error = np.where(known, actual, 0) - signal
+    found = errors(signal, error, floor, scale.least)
+    if not (scale.threshold and error.any()):
+        return found
+    against_threshold = _decibels(float(abs(error).max() / scale.threshold) ** 2)
+    return Score("snr", *(max(each, against_threshold) for each in found.decibels))
+
+
+def overall(expected: Any, actual: Any, scale: Scale) -> float:
+    """Give only the first figure of `numbers`, for expected values that are all finite."""
+    if expected.shape != actual.shape or not np.isfinite(actual).all():
+        return BROKEN
+    error = actual.astype(np.float64) - expected
+    size = max(float(rms(expected)), scale.least) or 1.0
+    share = float(rms(error)) / size
+    if scale.threshold:
+        share = min(share, float(abs(error).max(initial=0)) / scale.threshold)
+    return _decibels(share * share)
 
 
 def errors(signal: Any, error: Any, floor: float, least: float = 0) -> Score:
     if not error.any():
         return Score()
-    power = float(np.square(signal).mean()) or 1.0  # all zeros: judge on a scale of one
-    overall = _decibels(float(np.square(error).mean()) / max(power, least**2))
+    power = max(float(np.square(signal).mean()), least**2) or 1.0  # zeros: on a scale of one
+    overall = _decibels(float(np.square(error).mean()) / power)
     relative = np.square(error / _local_scale(abs(signal), floor))
     slices = [relative.mean(axis=others).max() for others in _slicings(signal.shape)]
     worst_slice = max(slices, default=relative.mean())
@@ -112,6 +147,13 @@ def rows(expected: Any, actual: Any, axis: int) -> Score:
 def rms(array: Any, axis: int | None = None) -> Any:
     finite = np.where(np.isfinite(array), array, 0).astype(np.float64)
     return np.sqrt(np.square(finite).mean(axis)) if finite.size else 0.0
+
+
+def spread(array: Any) -> float:
+    """Give the median deviation of the finite elements, or their size if most are equal."""
+    finite = array[np.isfinite(array)].astype(np.float64)
+    deviation = float(np.median(abs(finite - np.median(finite)))) if finite.size > 1 else 0.0
+    return deviation or float(rms(finite))
 
 
 def _matches(wanted: Any, among: Any, tolerance: Any) -> tuple[float, Any]:

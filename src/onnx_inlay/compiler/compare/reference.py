@@ -27,7 +27,7 @@ class Reference:
     def __init__(
         self, graph: Graph, feeds: Sequence[Feed], cpu: Cpu, *, eager: bool = True
     ) -> None:
-        """`eager` fetches every value at the first call, if they fit."""
+        """A feed may set inner values too. `eager` fetches all at the first call, if they fit."""
         self.graph, self.feeds, self._cpu = graph, feeds, cpu
         self._known = [dict(feed) for feed in feeds]
         self._learning = threading.Lock()
@@ -60,7 +60,7 @@ class Reference:
         batches = [*self.graph.in_batches(names, _IN_A_CHILD)]
         feeds = self.feeds[: max(_MOST_RUNS // len(batches), 1) if batches[1:] else None]
         for batch in batches:
-            skeleton = giving(self.graph, self._model(), batch)
+            skeleton = self._giving(self._model(), batch, feeds[0])
             found |= self._cpu.call(_summaries, skeleton, feeds, summary)
         return found
 
@@ -69,25 +69,29 @@ class Reference:
         return [{alias: feed[name] for alias, name in piece.inputs.items()} for feed in values]
 
     def replacing(self, replaced: Sequence[Feed], names: Collection[str]) -> list[Feed]:
-        """The values with these names, if the `replaced` ones came from elsewhere."""
-        graph, model = self.graph, self._model()
-        for name in replaced[0]:
-            outputs = model.graph.node[graph.producer[name]].output
-            outputs[:] = [f"{name}/inlay_unused" if out == name else out for out in outputs]
-            model.graph.input.append(graph.info(name))
+        """Give the values with these names, if the `replaced` ones came from elsewhere."""
         feeds = [feed | values for feed, values in zip(self.feeds, replaced, strict=True)]
-        return self._run(model, names, feeds)
+        return self._run(self._model(), names, feeds)
 
     def simulate(
         self, model: NoiseModel, on_npu: Collection[int], names: Collection[str], noise: Noise
     ) -> list[Feed] | None:
+        """Give these values as the noise model computes them, or None if it does not run."""
         noisy = model.applied(self._model(), on_npu, {}, noise)
         with contextlib.suppress(ChildError):
             return self._run(noisy, names, self.feeds)
         return None
 
     def _run(self, model: ModelProto, names: Collection[str], feeds: Sequence[Feed]) -> list[Feed]:
-        return self._cpu.run(giving(self.graph, model, names), feeds)
+        return self._cpu.run(self._giving(model, names, feeds[0]), feeds)
+
+    def _giving(self, model: ModelProto, names: Iterable[str], feed: Feed) -> Skeleton:
+        """Each inner value that the feed has becomes an input."""
+        fed = [name for name in feed if name in self.graph.producer]
+        for node in model.graph.node if fed else ():
+            node.output[:] = [f"{out}/inlay_unused" if out in fed else out for out in node.output]
+        model.graph.input.extend(self.graph.info(name) for name in fed)
+        return giving(self.graph, model, names)
 
     def _bytes(self, names: Iterable[str]) -> int:
         return len(self.feeds) * sum(self.graph.values[name].size for name in names)

@@ -2,22 +2,23 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import astuple
 from typing import Literal, NamedTuple
 
 from onnx_inlay.compiler.analysis.magnitudes import range_of
 from onnx_inlay.compiler.compare.comparer import Comparer
-from onnx_inlay.compiler.compare.judge import CLEAN, Verdict, judge, worst
+from onnx_inlay.compiler.compare.judge import Verdict, judge, worst
 from onnx_inlay.compiler.compare.metrics import BROKEN, Score
 from onnx_inlay.compiler.compare.noise_model import Noise, NoiseModel
 from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.devices import Devices
+from onnx_inlay.compiler.execution.runs import feeds_digest
 from onnx_inlay.compiler.ir.pieces import Piece, giving, side_by_side
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.formats import schema
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed
-from onnx_inlay.storage.stamps import digest
 
 Parts = Sequence[Sequence[int]]
 """Sets of live nodes that are built side by side. None feeds another."""
@@ -30,8 +31,8 @@ class Inputs(NamedTuple):
     feeds_for: Callable[[Piece], list[Feed]]
     condition: str | None = None
     """What is unusual about them, unless they follow from the model's own feeds."""
-    likely: bool = True
-    """Is real data likely to meet that condition?"""
+    admitted: bool = True
+    """False if the caller's ranges rule that condition out."""
 
     def causing(self, detail: str) -> str:
         return f"with {self.condition}, {detail}" if self.condition else detail
@@ -65,9 +66,8 @@ class PieceRunner:
         self._graph, self._exposed = cut.prepared.graph, cut.placement.exposed
         self._store, self._cpu, self._npu = devices
         self._arithmetic = self._npu.target.arithmetic
-        self._noise_model = NoiseModel(
-            self._graph, self._arithmetic, cut.inside_fusions(), measured
-        )
+        self._fused, self._measured = cut.inside_fusions(), measured
+        self._noise_model = NoiseModel(self._graph, self._arithmetic, self._fused, measured)
 
     def piece(self, parts: Parts) -> Piece:
         return side_by_side(self._graph, parts, self._exposed)
@@ -91,9 +91,10 @@ class PieceRunner:
             return PieceError.at("building", f"the plugin refuses a {built.added[0]} that it needs")
         return None
 
-    def run(self, piece: Piece, feeds: Sequence[Feed]) -> list[Feed]:
+    def run(self, piece: Piece, feeds: Sequence[Feed], *, keep: bool = True) -> list[Feed]:
+        self.build(piece)
         try:
-            return self._npu.run(self.build(piece).model, feeds)
+            return self._npu.run(piece, feeds, keep=keep)
         except ChildError as error:
             raise PieceError.at("running", error) from None
 
@@ -131,12 +132,14 @@ class PieceRunner:
         """
         piece = self.piece(parts)
         feeds = inputs.feeds_for(piece)
-        content = [digest(array.tobytes()) for feed in feeds for array in feed.values()]
-        note = self._npu.key("verdicts", piece.digest, content, self._npu.host(), CLEAN[:2])
-        if actual is None and (passed := self._store.recall(note)) is not None:
-            return {name: Verdict("clean", Score(overall=score)) for name, score in passed.items()}
+        written = (name for node in piece.nodes for name in self._graph.writes[node])
+        noise = [(name in self._fused, self._measured.get(name)) for name in written]
+        note = self._npu.key("judged", piece.digest, feeds_digest(feeds), noise)
+        is_lasting = actual is None and self._npu.host() != "npu"
+        if is_lasting and (noted := self._store.recall(note)) is not None:
+            return {name: Verdict(kind, Score(*score)) for name, (kind, score) in noted.items()}
         comparer = Comparer(self._graph, parts, self._arithmetic)
-        wanted = [*piece.outputs, *comparer.witnesses(piece.outputs)]
+        wanted = [*piece.outputs, *comparer.deciding_values(piece.outputs)]
         expected = self._on_cpu(piece, feeds, wanted, None)
 
         def simulate(names: Collection[str], noise: Noise) -> list[Feed] | None:
@@ -144,13 +147,13 @@ class PieceRunner:
                 return self._on_cpu(piece, feeds, names, noise)
             return None
 
-        results = expected, actual or self.run(piece, feeds)
+        results = expected, actual or self.run(piece, feeds, keep=False)
         found = judge(comparer, piece.outputs, results, simulate)
         for name in self._past_the_range(parts, piece, feeds):
             if name in found and found[name].outcome == "wrong":
                 found[name] = found[name]._replace(outcome="rounding")
-        if actual is None and all(v.outcome in ("clean", "kernels") for v in found.values()):
-            self._store.remember(note, {name: v.score.overall for name, v in found.items()})
+        if is_lasting:  # the verdicts are far smaller than the outputs
+            self._store.remember(note, {n: [v.outcome, astuple(v.score)] for n, v in found.items()})
         return found
 
     def _past_the_range(self, parts: Parts, piece: Piece, feeds: list[Feed]) -> list[str]:

@@ -1,23 +1,31 @@
 """Look inside the partitions. Over a few nodes, rounding cannot add up and nothing hides a fault.
 
 Groups run alone, and in short chains, since a target fuses more than it tells. In a large model
-only the first group of each kind runs alone, and every other runs in its chain.
+only the smallest of each kind runs.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, chain
 from typing import NamedTuple
 
+from onnx_inlay.compiler.analysis.facts import Facts
 from onnx_inlay.compiler.compare.judge import Verdict
 from onnx_inlay.compiler.compare.reference import Reference
 from onnx_inlay.compiler.diagnose.edge_cases import EdgeCase, edge_cases
-from onnx_inlay.compiler.diagnose.hazards import Intervals
-from onnx_inlay.compiler.diagnose.piece_runner import Inputs, Parts, PieceError, PieceRunner
+from onnx_inlay.compiler.diagnose.piece_runner import (
+    Inputs,
+    Parts,
+    PieceError,
+    PieceRunner,
+    failure_in,
+)
 from onnx_inlay.compiler.execution.devices import Devices
+from onnx_inlay.compiler.execution.emulation import Emulation, seconds
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.costs import total_macs
-from onnx_inlay.compiler.ir.patterns import by_kind
+from onnx_inlay.compiler.ir.patterns import by_kernel
 from onnx_inlay.compiler.partition.batches import batches
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.prepare.prepared import Prepared
@@ -26,8 +34,8 @@ _LONGEST_CHAIN = 8
 """Groups. The plugin's longest fusion has fewer."""
 _MERGES = ops.family("Add Concat Max Min Sub Sum Where")
 """One input of these can drown out another."""
-_SLIGHT_MACS = 1 << 22
-"""Running this much again costs the emulator less than a build of its own."""
+_MOST_SECONDS_ALONE = 1.0
+"""For the groups that run although another of their kind does."""
 _MOST_BYTES_ALONE = 1 << 21
 """An emulator spends longer on the bytes that cross than on the arithmetic."""
 
@@ -50,7 +58,7 @@ class Probed:
     untried: list[Probe] = field(default_factory=list)
     """Groups that do not run without the rest of their partition."""
     scores: dict[Part, float] = field(default_factory=dict)
-    """Of each group in decibels, or of the first of its kind if it did not run alone."""
+    """Of each group in decibels, or of the smallest of its kind if it did not run alone."""
     chain_scores: dict[Part, float] = field(default_factory=dict)
     conditions: list[str] = field(default_factory=list)
     """Of the edge cases that were tried."""
@@ -76,30 +84,51 @@ class Prober:
         self._groups = [tuple(self._graph.only_live(group.nodes)) for group in groups]
         self._group_of = {node: group for group in self._groups for node in group}
 
-    def probe(self, intervals: Intervals, progress: Callable[[int, int], None]) -> Probed:
-        graph, arithmetic = self._graph, self._devices.npu.target.arithmetic
-        cases = edge_cases(self._reference, self._groups, intervals, arithmetic, self._devices.cpu)
-        at_an_edge = {group[0] for case in cases for group in case.groups}
-        kinds, chains = by_kind(graph, self._groups), self._chains()
-        alone = at_an_edge | {kind[0][0] for kind in kinds} | self._affordable()
-        groups = [group for group in self._groups if group[0] in alone]
-        plain = {group for group in self._new(groups) if group[0] not in at_an_edge}
-        plain = plain if total_macs(graph, chain(*plain)) >= _SLIGHT_MACS else set()
-        tilings = [
-            ([group for group in groups if group not in plain], cases),
-            (sorted(plain), []),
-            (self._needed(chains, alone), []),
-        ]
-        probes = self._run(tilings, progress)
-        # Where a chain fails or rounding ruins it, its groups can tell more.
-        closer = {node for probe in probes if _is_unclear(probe) for node in probe.nodes} - alone
-        probes += self._run([([g for g in self._groups if g[0] in closer], [])], progress)
+    def probe(
+        self, facts: Facts, emulation: Emulation, progress: Callable[[int, int], None]
+    ) -> Probed:
+        graph = self._graph
+        cases = edge_cases(facts, self._reference, self._groups, self._devices.cpu)
+        kinds = by_kernel(graph, self._groups)
+        chains = [nodes for nodes in self._chains() if nodes != self._group_of[nodes[0]]]
+        chain_kinds = by_kernel(graph, chains)
+        if emulation.effort == "quick":  # the run of the whole stands for ordinary values
+            cases, parts = [case for case in cases if not case.is_routine], []
+        elif emulation.effort == "thorough":
+            parts = [*self._groups, *chains]
+        else:
+            parts = self._chosen(kinds, chain_kinds, emulation)
+        at_an_edge = {tuple(group) for case in cases for group in case.groups}
+        alone = {*parts, *at_an_edge}.intersection(self._groups)
+        tilings = [sorted(alone), sorted(set(parts) - alone)]
+        probes = self._run(tilings, cases, progress)
+        # Where a part fails or rounding ruins it, its groups can tell more.
+        unclear = {node for probe in probes if _is_unclear(probe) for node in probe.nodes}
+        closer = {group for group in self._groups if group[0] in unclear} - alone
+        probes += self._run([sorted(closer)], [], progress)
         found = self._sorted(probes)
-        found.conditions = [*dict.fromkeys(str(case.inputs.condition) for case in cases)]
+        tried = (case.inputs for case in cases if case.inputs.admitted)
+        found.conditions = [*dict.fromkeys(str(inputs.condition) for inputs in tried)]
         found.scores = self._scores(kinds, probes)
-        longer = (nodes for nodes in chains if nodes != self._group_of[nodes[0]])
-        found.chain_scores = self._scores(by_kind(graph, longer), probes)
+        found.chain_scores = self._scores(chain_kinds, probes)
         return found
+
+    def _chosen(
+        self,
+        kinds: Sequence[Sequence[Part]],
+        chain_kinds: Sequence[Sequence[Part]],
+        emulation: Emulation,
+    ) -> list[Part]:
+        """Give one group of each kind, and all else that costs little."""
+        affordable = self._affordable(self._groups)
+        chosen = [*(kind[0] for kind in kinds), *affordable]
+        if not emulation.is_cheap:
+            return chosen + self._affordable([kind[0] for kind in chain_kinds])
+        heads = {group[0] for group in chosen}
+        for first, *others in chain_kinds:
+            chosen.append(first)
+            chosen += (c for c in others if not heads >= {self._group_of[n][0] for n in c})
+        return chosen
 
     def _sorted(self, probes: Sequence[Probe]) -> Probed:
         found = Probed()
@@ -133,37 +162,45 @@ class Prober:
                     scores[part] = score
         return scores
 
-    def _affordable(self) -> set[int]:
-        """The first node of each group that can run alone before too many bytes cross."""
+    def _affordable(self, parts: Sequence[Part]) -> list[Part]:
+        """Give the smallest parts, until too many bytes cross or they take too long."""
         graph = self._graph
-        sizes = (sum(graph.values[n].size for n in chain(*graph.boundary(g))) for g in self._groups)
-        totals = zip(self._groups, accumulate(sizes), strict=True)
-        return {group[0] for group, total in totals if total <= _MOST_BYTES_ALONE}
-
-    def _needed(self, chains: Iterable[Part], alone: set[int]) -> list[Part]:
-        """Those with a group that does not run alone, and the first of each kind of the others."""
-        needed, others = [], []
-        for nodes in chains:
-            heads = {self._group_of[node][0] for node in nodes}
-            if not heads <= alone:
-                needed.append(nodes)
-            elif len(heads) > 1:
-                others.append(nodes)
-        return [*needed, *(kind[0] for kind in by_kind(self._graph, others))]
+        sizes = {p: sum(graph.values[n].size for n in chain(*graph.boundary(p))) for p in parts}
+        ranked = sorted(parts, key=sizes.__getitem__)
+        crossing = accumulate(sizes[part] for part in ranked)
+        times = accumulate(seconds(graph, part) for part in ranked)
+        return [
+            part
+            for part, size, time in zip(ranked, crossing, times, strict=True)
+            if size <= _MOST_BYTES_ALONE and time <= _MOST_SECONDS_ALONE
+        ]
 
     def _run(
         self,
-        tilings: Iterable[tuple[Sequence[Part], Sequence[EdgeCase]]],
+        tilings: Iterable[Sequence[Part]],
+        cases: Sequence[EdgeCase],
         progress: Callable[[int, int], None],
     ) -> list[Probe]:
+        """The parts of one tiling do not overlap, so they can be built side by side."""
         work = [
-            (batch, cases)
-            for parts, cases in tilings
-            for batch in batches(self._graph, self._new(parts), list, activations_too=True)
+            batch
+            for parts in tilings
+            for some in self._by_work(self._new(parts), cases)
+            for batch in batches(self._graph, some, list, activations_too=True)
         ]
-        return [*chain(*self._devices.npu.each(lambda job: self._probe(*job), work, progress))]
+        return [*chain(*self._devices.npu.each(partial(self._probe, cases), work, progress))]
 
-    def _probe(self, parts: Sequence[Part], cases: Iterable[EdgeCase]) -> list[Probe]:
+    def _by_work(self, parts: Sequence[Part], cases: Sequence[EdgeCase]) -> list[Sequence[Part]]:
+        """Each case runs its whole batch again, so heavy parts are kept apart from it."""
+        if seconds(self._graph, [*chain(*parts)]) * len(cases) <= _MOST_SECONDS_ALONE / 2:
+            return [parts]
+        concerned = [{*map(tuple, case.groups)} for case in cases]
+        alike: dict[tuple[bool, ...], list[Part]] = {}
+        for part in parts:
+            alike.setdefault(tuple(part in groups for groups in concerned), []).append(part)
+        return [*alike.values()]
+
+    def _probe(self, cases: Iterable[EdgeCase], parts: Sequence[Part]) -> list[Probe]:
         probes, right = [], set()
         for part, result in zip(parts, self._runner.results(parts, self._own), strict=True):
             tried = part
@@ -175,13 +212,14 @@ class Prober:
             if isinstance(result, Verdict) and not is_wrong:
                 right.add(part)
         for case in cases:
-            # The likely cases come first, and one of those is cause enough for a group.
+            # The admitted cases come first, and one of those is cause enough for a group.
             concerned = right.intersection(map(tuple, case.groups))
             results = self._runner.results(parts, case.inputs) if concerned else []
             for part, result in zip(parts, results, strict=False):
-                if part in concerned and case.is_failure(self._graph, part, result):
+                failure = failure_in(result)
+                if part in concerned and failure and failure.step != "offering":
                     probes.append(Probe(part, case.inputs, result))
-                    right -= {part} if case.inputs.likely else set()
+                    right -= {part} if case.inputs.admitted else set()
         return probes
 
     def _with_neighbours(self, group: Part) -> Part:

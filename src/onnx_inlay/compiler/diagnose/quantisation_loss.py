@@ -10,10 +10,10 @@ import numpy as np
 from onnx_inlay.artifact.plan import ErrorGrowth, OutputLoss, QuantisationLoss, Verification
 from onnx_inlay.compiler.analysis.masks import real_elements, with_other_padding
 from onnx_inlay.compiler.compare import metrics
-from onnx_inlay.compiler.compare.fidelity import Yardstick
-from onnx_inlay.compiler.compare.source_run import SourceRun
+from onnx_inlay.compiler.compare.end_to_end import EndToEnd
+from onnx_inlay.compiler.compare.marks import FAR_WORSE, ONE_STEP
+from onnx_inlay.compiler.compare.oracle import Oracle
 from onnx_inlay.compiler.execution.cpu import Cpu
-from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE, Graph
 from onnx_inlay.compiler.ir.order import execution_order
@@ -27,12 +27,8 @@ from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed, run_on_cpu
 
 _MOST_LISTED = 5
-_CLEAN = 60.0
-"""Decibels. A fall to this, from an exact input, is no growth to speak of."""
 _HURT_DB, _HURT_TOP1 = 10.0, 0.9
 """An error of a third of the signal, or another top answer one time in ten."""
-_FADED = 12.0
-"""Decibels. No op takes out three quarters of an ordinary error."""
 _FLOOR = 1 / 32
 _PASSING_ON = ops.RESHAPES | {"Add", QUANTISE, DEQUANTISE}
 _RUINED_SLICE_DB = 3.0
@@ -40,38 +36,31 @@ _RUINED_SLICE_DB = 3.0
 
 
 def with_quantisation_loss(
-    found: Verification,
-    job: Job,
-    original: Job,
-    graph: Graph,
-    run: SourceRun,
-    actual: Sequence[Feed],
-    devices: Devices,
+    found: Verification, job: Job, original: Job, end: EndToEnd, actual: Sequence[Feed], cpu: Cpu
 ) -> Verification:
     """`original` is the float model, and `actual` the artifact's outputs."""
-    cpu, arithmetic = devices.cpu, devices.npu.target.arithmetic
-    wanted = original_outputs(original, run, cpu)
+    graph, wanted = end.graph, original_outputs(original, end.feeds, cpu)
     names = [name for name, value in wanted[0].items() if _alike(value, actual[0].get(name))]
     if not names:
         raise InputError(
             f"the reference {original.source.name} has no output with the name and shape of one "
             f"of {job.source.name}. Give the model that it was quantised from."
         )
-    yardstick = Yardstick(original, graph, run.feeds, cpu, arithmetic)
-    sides = [yardstick.unpadded(side) for side in (wanted, run.outputs, actual)]
+    in_float = EndToEnd(Oracle(original, cpu), end.reference, end.noise_model)
+    sides = [in_float.unpadded(side) for side in (wanted, end.expected, actual)]
     outputs = [_loss(name, sides, _holds_scores(graph, name)) for name in names]
-    growth = _growth(job, original, run.feeds[0], with_other_padding(graph, run.feeds[0]), cpu)
+    growth = _growth(job, original, end.feeds[0], with_other_padding(graph, end.feeds[0]), cpu)
     loss = QuantisationLoss(Path(original.source.name).name, outputs, growth)
     reasons = [found.reason, *map(_warning, outputs)]
     return replace(found, reason="; ".join(filter(None, reasons)) or None, quantisation=loss)
 
 
-def original_outputs(original: Job, run: SourceRun, cpu: Cpu) -> list[Feed]:
+def original_outputs(original: Job, feeds: Sequence[Feed], cpu: Cpu) -> list[Feed]:
     try:
-        return cpu.run(original.skeleton, run.feeds)
+        return cpu.run(original.skeleton, feeds)
     except ChildError as error:
         raise InputError(
-            f"the reference {original.source.name} fails with {run.label}: "
+            f"the reference {original.source.name} fails with these inputs: "
             f"{plain_message(error)}. Give the model that the source was quantised from."
         ) from None
 
@@ -132,9 +121,9 @@ def _growth(job: Job, original: Job, feed: Feed, other: Feed | None, cpu: Cpu) -
     scores = _as_far_as_it_reaches(nodes, scores)
     found, reached = [], dict[str, float]()
     for node in nodes:
-        before = min((reached.get(name, _CLEAN) for name in node.input), default=_CLEAN)
+        before = min((reached.get(name, ONE_STEP) for name in node.input), default=ONE_STEP)
         for name in node.output:
-            reached[name] = min(scores.get(name, before), _CLEAN)
+            reached[name] = min(scores.get(name, before), ONE_STEP)
             if (lost := round(before - reached[name], 1)) > 0:
                 found.append(ErrorGrowth(name, node.name, round(reached[name], 1), lost))
     # The same fall adds more error lower down, so they are ranked by the error that they add.
@@ -152,7 +141,7 @@ def _as_far_as_it_reaches(nodes: Sequence[NodeProto], scores: dict[str, float]) 
     for node in reversed(nodes):
         reaching = []
         for name in node.output:
-            if name in scores and scores[name] + _FADED >= later.get(name, -np.inf):
+            if name in scores and scores[name] + FAR_WORSE >= later.get(name, -np.inf):
                 kept[name] = scores[name]
             reaching.append(kept.get(name, later.get(name, np.inf)))
         later |= {name: min(later.get(name, np.inf), *reaching) for name in node.input}

@@ -126,13 +126,16 @@ def _adjusted(model: ModelProto, part: Part, target: Target) -> str | None:
     return note
 
 
-def _whole(source: Source) -> bytes:
-    if (
-        size := sum(weight.size for weight in source.outline.weights) + len(source.data)
-    ) > _LARGEST_FILE:
+def refuse_to_embed(size: int) -> None:
+    """Raise if so many bytes do not fit into one file."""
+    if size > _LARGEST_FILE:
         raise CompileError(
             f"--embed would write {size:,} bytes, and one file holds under 2 GiB. Drop the flag."
         )
+
+
+def _whole(source: Source) -> bytes:
+    refuse_to_embed(sum(weight.size for weight in source.outline.weights) + len(source.data))
     return source.outline.render(lambda weight: weight.holding(source.view(weight)))
 
 

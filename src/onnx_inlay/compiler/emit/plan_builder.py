@@ -23,7 +23,6 @@ class Outcome(NamedTuple):
 
     fusions: Sequence[Group]
     scores: Sequence[float | None]
-    verification: record.Verification
 
 
 def build_plan(
@@ -61,7 +60,7 @@ def build_plan(
         [fusion for _, fusion in fusions],
         blockers,
         repairs,
-        outcome and outcome.verification,
+        None,
         [*job.notes, *cut.prepared.notes, *warnings],
         rewrite_rows(cut.prepared),
         {name: array.tolist() for name, array in job.constants.items()},

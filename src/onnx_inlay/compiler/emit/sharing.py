@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from onnx_inlay.compiler.compare.judge import USABLE, worst
+from onnx_inlay.compiler.compare.judge import worst
+from onnx_inlay.compiler.compare.marks import USABLE
 from onnx_inlay.compiler.diagnose.piece_runner import Inputs, PieceRunner, failure_in
 from onnx_inlay.compiler.emit.assembly import Part
 from onnx_inlay.compiler.execution.devices import Devices

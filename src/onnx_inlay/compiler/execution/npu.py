@@ -2,16 +2,18 @@
 
 import contextlib
 import logging
+import math
 import platform
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import onnxruntime as ort
 
-from onnx_inlay.compiler.execution import cache
+from onnx_inlay.compiler.execution import cache, runs
 from onnx_inlay.compiler.execution.built import Built, read_built
 from onnx_inlay.compiler.ir.pieces import Piece
 from onnx_inlay.errors import TargetError
@@ -43,7 +45,8 @@ class Npu:
         self._unused = Workers(timeout)
         self._partitions: dict[str, str] = {}
         self._threads = ThreadPoolExecutor(jobs)
-        self._failures: dict[tuple[str, str], ChildError] = {}
+        self._failures: dict[str, ChildError] = {}
+        self._repeated: set[str] = set()
         self._expects_failures = False
         self._host: Future[Host] = self._threads.submit(self._check)
 
@@ -94,17 +97,28 @@ class Npu:
             progress(done, len(futures))
         return [future.result() for future in futures]
 
+    def waiting(
+        self, work: Callable[[], _R], seconds: float, progress: Callable[[int, int], None]
+    ) -> _R:
+        """Do work that should take so long, and count its seconds meanwhile."""
+        future, start = self._threads.submit(work), time.monotonic()
+        progress(0, 1)
+        while not wait([future], timeout=1).done:
+            done = round(time.monotonic() - start)
+            progress(done, max(math.ceil(seconds), done + 1))
+        return future.result()
+
     def survey(self, piece: Piece) -> list[Group]:
         def ask() -> list[Any]:
             return _plain(self._twice(self._unused.call, self.target.survey, piece.skeleton))
 
-        with self._failing_once("survey", piece):
+        with self._failing_once(self.key("survey", piece.digest)):
             return _in_graph(cache.noted(self._store, self.key("survey", piece.digest), ask), piece)
 
     def estimate(self, piece: Piece) -> Estimate:
         assert isinstance(self.target, Estimates)
         ask = partial(self._twice, self._workers.call, self.target.estimate, piece.skeleton)
-        with self._failing_once("estimate", piece):
+        with self._failing_once(self.key("estimate", piece.digest)):
             found = Estimate(*cache.noted(self._store, self.key("estimate", piece.digest), ask))
         return found._replace(uncosted_nodes=[piece.nodes[n] for n in found.uncosted_nodes])
 
@@ -125,12 +139,35 @@ class Npu:
             return _plain(self._twice(call, self.target.build, piece.skeleton, folder / _BUILT))
 
         label = f"{len(piece.nodes)} nodes for {self.target.soc}"
-        with self._failing_once("build", piece):
+        with self._failing_once(self.key("build", piece.digest)):
             entry = cache.entry(self._store, name, label, make)
         return read_built(entry.folder / _BUILT, piece, _in_graph(entry.data, piece))
 
-    def run(self, model: Path, feeds: Sequence[Feed]) -> list[Feed]:
-        return self._twice(self._workers.call, self.target.run, model, feeds)
+    def run(self, piece: Piece, feeds: Sequence[Feed], *, keep: bool = True) -> list[Feed]:
+        """Build a piece and run it. Unless told to `keep` its outputs, only a failure is kept."""
+        model = self.build(piece).model
+
+        def run() -> list[Feed]:
+            return self._twice(self._workers.call, self.target.run, model, feeds)
+
+        return self.once(run, piece.digest, runs.feeds_digest(feeds), keep=keep)
+
+    def run_artifact(self, path: Path, feeds: Sequence[Feed], *, afresh: bool) -> list[Feed]:
+        """Run it as a user would, in a fresh process, unless the same bytes have run before."""
+
+        def run() -> list[Feed]:
+            return self._twice(self.call_afresh, self.target.run, path, feeds)
+
+        if afresh:
+            return run()
+        return self.once(run, runs.artifact_digest(path, self._store), runs.feeds_digest(feeds))
+
+    def once(self, run: Callable[[], list[Feed]], *content: str, keep: bool = True) -> list[Feed]:
+        """The emulator gives the same every time. A device may not, so there this always runs."""
+        if self.host() == "npu":
+            return run()
+        with self._failing_once(name := self.key("run", *content)):
+            return runs.remembered(self._store, name, run) if keep else run()
 
     def build_together(
         self, pieces: Sequence[Piece], outputs: Sequence[Path], feeds: Sequence[Sequence[Feed]]
@@ -162,25 +199,36 @@ class Npu:
             self._expects_failures = before
 
     @contextlib.contextmanager
-    def _failing_once(self, step: str, piece: Piece) -> Iterator[None]:
-        """A failure is remembered for this compile, and never on disk."""
-        if (step, piece.digest) in self._failures:
-            raise self._failures[step, piece.digest]
+    def _failing_once(self, name: str) -> Iterator[None]:
+        """Remember a failure for this compile, and for later ones if it is seen to repeat."""
+        note = key("failure", name)
+        if name not in self._failures and (noted := self._store.recall(note)):
+            self._failures[name] = ChildError(*noted)
+            self._repeated.add(self._failures[name].detail)
+        if name in self._failures:
+            raise self._failures[name]
         try:
             yield
         except ChildError as error:
-            self._failures[step, piece.digest] = error
+            self._failures[name] = error
+            is_lasting = error.detail in self._repeated and not error.is_of_the_machine
+            if is_lasting and self.host() != "npu":
+                self._store.remember(note, [error.kind, error.detail])
             raise
 
-    def _twice(self, call: Callable[..., _R], method: Callable[..., _R], *args: object) -> _R:
+    def _twice(self, call: Callable[..., Any], method: Callable[..., _R], *args: object) -> _R:
         """A failure is blamed on a model only if it repeats."""
         try:
-            return call(method, *args)
+            return cast(_R, call(method, *args))
         except ChildError as error:
             if error.kind == "timeout" or self._expects_failures:
                 raise
             _log.info("trying again after: %s", plain_message(error))
-        return call(method, *args)
+        try:
+            return cast(_R, call(method, *args))
+        except ChildError as error:
+            self._repeated.add(error.detail)
+            raise
 
     def _check(self) -> Host:
         name = self.key("host", platform.node())

@@ -44,3 +44,30 @@ APPROXIMATED = family(
     """
 )
 """Hardware computes these from tables or fits, whose error does not shrink with the result."""
+NORMALISATIONS = family(
+    """
+    GroupNormalization InstanceNormalization LayerNormalization LpNormalization
+    MeanVarianceNormalization RMSNormalization SimplifiedLayerNormalization
+    """
+)
+"""They divide by the size of their own input, so its scale makes no difference."""
+REDUCTIONS = family(
+    """
+    GlobalAveragePool GlobalLpPool GlobalMaxPool ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax
+    ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare
+    """
+)
+WITHIN_INPUT = REARRANGES | family(
+    "Cast GlobalAveragePool GlobalMaxPool MaxPool ReduceMax ReduceMean ReduceMin"
+)
+"""Their result lies between the least and the most of their first input."""
+KEEPS_WHOLE = REARRANGES | family(
+    "Abs Add Cast Clip Concat CumSum Max Min Mod Mul Neg ReduceMax ReduceMin ReduceSum Sub Where"
+)
+"""Given whole numbers, they give whole numbers."""
+GATES = family("HardSigmoid Sigmoid Softplus")
+"""They fade to zero on one side, and have their knee near one."""
+UNDERFLOWING = family("Exp Sigmoid Softmax Softplus")
+"""An input of ordinary size gives them a result too small for narrow floats."""
+EXTENDS = family("Attention Concat GroupQueryAttention MultiHeadAttention ScatterND TensorScatter")
+"""They can add new entries to a cache."""

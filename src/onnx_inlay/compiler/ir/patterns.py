@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
+from onnx_inlay.compiler.ir import ops
+from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.graph import Graph
 
 _T = TypeVar("_T")
@@ -12,6 +14,9 @@ Copy = dict[int, int]
 """The counterpart of each node of a pattern."""
 
 _MOST_CHUNKS = 16
+_SETTING = 16
+"""Bytes. A constant that is no larger may change what a kernel does, and is no weight."""
+_ARITHMETIC = ops.family("Add Div Mul Sub")
 
 
 def shrink(items: Sequence[_T], fails: Callable[[Sequence[_T]], bool]) -> list[_T]:
@@ -64,11 +69,40 @@ def by_kind(graph: Graph, parts: Iterable[_Part]) -> list[list[_Part]]:
     for part in parts:
         values = (graph.values[name] for node in part for name in graph.reads[node])
         settings = (graph.initializers.get(name) for node in part for name in graph.reads[node])
-        scalars = tuple(t.raw_data for t in settings if t is not None and len(t.raw_data) <= 16)
+        scalars = tuple(
+            t.raw_data for t in settings if t is not None and len(t.raw_data) <= _SETTING
+        )
         plain = scalars if not any(map(graph.is_qdq, part)) else ()
         kind = *(kind_of(graph, node) for node in part), *values, plain
         kinds.setdefault(kind, []).append(part)
     return list(kinds.values())
+
+
+def by_kernel(graph: Graph, parts: Iterable[_Part]) -> list[list[_Part]]:
+    """Sort parts into those that the same kernels would run. The smallest of each is first.
+
+    Their sizes may differ, and so may the constants of plain arithmetic.
+    """
+
+    def kernel(node: int, is_alone: bool) -> Hashable:
+        is_plain = graph.is_qdq(node) or (is_alone and graph.nodes[node].op_type in _ARITHMETIC)
+        settings = (graph.initializers.get(name) for name in graph.reads[node] if not is_plain)
+        scalars = (t.raw_data for t in settings if t is not None and len(t.raw_data) <= _SETTING)
+        axes = (tuple(n == 1 for n in graph.values[name].dims) for name in graph.reads[node])
+        return kind_of(graph, node), *axes, *(() if _reshapes(graph, node) else scalars)
+
+    def size(part: _Part) -> int:
+        written = sum(graph.values[name].elements for node in part for name in graph.writes[node])
+        return total_macs(graph, part) + written
+
+    kinds: dict[Hashable, list[_Part]] = {}
+    for part in parts:
+        kinds.setdefault(tuple(kernel(node, len(part) == 1) for node in part), []).append(part)
+    return [sorted(kind, key=size) for kind in kinds.values()]
+
+
+def _reshapes(graph: Graph, node: int) -> bool:
+    return graph.nodes[node].op_type in ops.RESHAPES
 
 
 def _match(graph: Graph, pattern: set[int], candidate: int) -> Copy | None:

@@ -69,6 +69,11 @@ def imprecise(fault: str) -> Reason:
     return Reason(f"moved by a repair: {fault}", step, family=REPAIRED)
 
 
+def hazardous(fault: str) -> Reason:
+    step = "If your inputs never come to that, say what they take with --range NAME=LOW:HIGH."
+    return Reason(f"moved by a repair: {fault}", step, family=REPAIRED)
+
+
 def must_be_quantised(soc: str, is_partly: bool) -> Reason:
     if is_partly:
         return Reason(

@@ -62,10 +62,7 @@ def multiplies_by(graph: Graph, index: int, slot: int) -> bool:
 
 
 def attribute(graph: Graph, index: int, name: str, default: Any) -> Any:
-    for each in graph.nodes[index].attribute:
-        if each.name == name:
-            return list(each.ints) or each.i or each.f
-    return default
+    return schema.attribute(graph.nodes[index], name, default)
 
 
 def channel_axis(graph: Graph, index: int) -> int:

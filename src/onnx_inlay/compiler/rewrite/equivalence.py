@@ -9,7 +9,8 @@ from itertools import islice
 
 from onnx_inlay.compiler.compare import metrics
 from onnx_inlay.compiler.compare.comparer import Comparer
-from onnx_inlay.compiler.compare.judge import Marks, score
+from onnx_inlay.compiler.compare.judge import score
+from onnx_inlay.compiler.compare.marks import CLOSE_FORM, SAME_FORM
 from onnx_inlay.compiler.compare.metrics import Score
 from onnx_inlay.compiler.compare.reference import Reference
 from onnx_inlay.compiler.execution.cpu import Cpu
@@ -24,10 +25,6 @@ from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.targets.protocol import Arithmetic
 
-_EXACT = Marks(60, 50, 40)
-"""Float32 gives about 120 dB, and half of that leaves room for sums that cancel."""
-_CLOSE = Marks(30, 20, 10)
-"""For an approximation, and for a model that rounds on the CPU too."""
 _MOST_GROWTH, _SPARE_MACS = 8, 1 << 30
 
 
@@ -91,9 +88,11 @@ def _difference(
     )
     given = {name for node in edit.added for name in node.output} | {t.name for t in known}
     names = [name for name in old.outputs if name in given]
-    wanted = giving(graph, schema.parse(old.skeleton.model), [*names, *comparer.witnesses(names)])
+    wanted = giving(
+        graph, schema.parse(old.skeleton.model), [*names, *comparer.deciding_values(names)]
+    )
     expected, actual = cpu.run(wanted, feeds), cpu.run(giving(graph, model, names), feeds)
     found = metrics.worst(score(comparer, name, expected, actual) for name in names)
     in_float32 = all(graph.values[name].dtype != "float16" for name in names)
-    marks = _EXACT if exact and in_float32 else _CLOSE
+    marks = SAME_FORM if exact and in_float32 else CLOSE_FORM
     return found if marks.met_by(found) else f"on the CPU it differs from the original: {found}"

@@ -107,7 +107,9 @@ BEFORE_QUANTISING = (
     *(rule for rule in RULES if rule not in FUSING and (rule.exact or not rule.for_speed)),
 )
 """Quantised, an activation is one table, so it gains nothing from a fit that is fast in float."""
+FOR_HUGE_DIVISORS = elementwise.divide_by_two_roots
+"""It puts nodes on the CPU, so it is tried only for the hazard that it cures."""
 
 
 def named(name: str) -> Rule:
-    return next(rule for rule in (*RULES, *FUSING) if rule.name == name)
+    return next(rule for rule in (*RULES, *FUSING, FOR_HUGE_DIVISORS) if rule.name == name)

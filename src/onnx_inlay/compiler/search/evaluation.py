@@ -4,26 +4,36 @@ Each is worked out when it is first asked for, so a refusal needs no build. Noth
 """
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import NamedTuple, Self
 
-from onnx_inlay.compiler.analysis.intervals import Interval
+from onnx_inlay.artifact.plan import Demands
+from onnx_inlay.compiler import accept
+from onnx_inlay.compiler.accept import Exam
+from onnx_inlay.compiler.analysis.domains import Domain, domains
+from onnx_inlay.compiler.analysis.facts import Facts
+from onnx_inlay.compiler.compare import marks
 from onnx_inlay.compiler.compare.baseline import Baseline
-from onnx_inlay.compiler.compare.conclusion import lowest
-from onnx_inlay.compiler.compare.end_to_end import EndToEnd, run_artifact
+from onnx_inlay.compiler.compare.end_to_end import EndToEnd, lowest
 from onnx_inlay.compiler.compare.judge import Verdict
-from onnx_inlay.compiler.compare.noise_model import NoiseModel
+from onnx_inlay.compiler.compare.marks import Marks, Quantised
+from onnx_inlay.compiler.compare.noise_model import KERNELS, NoiseModel
 from onnx_inlay.compiler.compare.reference import Reference
-from onnx_inlay.compiler.compare.source_run import SourceRun
+from onnx_inlay.compiler.compare.samples import Samples
+from onnx_inlay.compiler.compare.status import Evidence, missed
 from onnx_inlay.compiler.diagnose.piece_runner import Inputs, PieceError, PieceRunner
 from onnx_inlay.compiler.diagnose.probes import Passed, Probed, Prober
-from onnx_inlay.compiler.diagnose.quantisation_loss import original_outputs
+from onnx_inlay.compiler.diagnose.witness_trials import Tried, try_witnesses
 from onnx_inlay.compiler.emit.assembly import Part, assemble
 from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.devices import Devices, Progress
+from onnx_inlay.compiler.execution.emulation import Emulation, seconds
 from onnx_inlay.compiler.ir.costs import total_macs
+from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.ir.patterns import by_kind
 from onnx_inlay.compiler.ir.pieces import Piece
 from onnx_inlay.compiler.ir.randomness import seeded
 from onnx_inlay.compiler.padding.draft import FOR_PADDING
@@ -34,14 +44,13 @@ from onnx_inlay.compiler.partition.placement import Placement
 from onnx_inlay.compiler.partition.survey import SurveyError, survey
 from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer, Settled
 from onnx_inlay.compiler.recipe import Recipe, Rewrite
-from onnx_inlay.compiler.request import Checks, Job, Policy
+from onnx_inlay.compiler.request import Checks, Job, Request
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.rewrite.engine import Rewriter
 from onnx_inlay.compiler.rewrite.rule import Rule
+from onnx_inlay.compiler.speed.blocks import blocks
 from onnx_inlay.compiler.speed.pricing import Pricer, Times
-from onnx_inlay.compiler.user_metric import worst_feed
 from onnx_inlay.errors import InputError
-from onnx_inlay.formats import schema
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
@@ -66,13 +75,13 @@ class Evaluator:
     def __init__(
         self,
         job: Job,
-        policy: Policy,
-        checks: Checks,
+        request: Request,
         devices: Devices,
         progress: Progress,
         rules: Sequence[Rule] = (),
     ) -> None:
-        self.job, self.policy, self.checks = job, policy, checks
+        self.job, self.request = job, request
+        self.policy, self.checks = request.policy, request.checks
         self.devices, self.progress = devices, progress
         self.preparer: Preparer | Settled = Preparer(job, devices.store, devices.cpu)
         self.baseline = Baseline(job, devices.cpu, progress)
@@ -80,28 +89,34 @@ class Evaluator:
         self.rewritten = lru_cache(maxsize=4)(self.rewriter.applied)
         self.pricer = Pricer(devices.npu, progress)
         self.passed: Passed = {}
-        self.tunes = policy.speed == "tune" and policy.rewrite
+        self.reference = lru_cache(maxsize=2)(self._reference)
+        self.domains = lru_cache(maxsize=1)(self._domains)
+        self._emulated: Samples | None = None
+        self.tunes = self.policy.speed == "tune" and self.policy.rewrite
         self.tunes &= isinstance(devices.npu.target, Estimates)
 
     def __call__(self, recipe: Recipe) -> "Evaluation":
         return Evaluation(recipe, self)
 
     def on(self, devices: Devices, checks: Checks, rules: Sequence[Rule] = ()) -> Self:
-        other = type(self)(self.job, self.policy, checks, devices, self.progress, rules)
-        other.preparer = self.preparer
+        """Give one for the same model that has other devices, checks and rules."""
+        request = replace(self.request, checks=checks)
+        other = type(self)(self.job, request, devices, self.progress, rules)
+        other.preparer, other.baseline.oracle = self.preparer, self.baseline.oracle
         return other
 
     def of_quantised(self, prepared: Prepared) -> Self:
-        """That graph is its own source. It is tuned already, and demands are judged elsewhere."""
+        """Give one whose source is this QDQ graph, to find the faults apart from the loss."""
         graph = prepared.graph
         model = seeded(graph.model) if self.job.is_seeded else graph.model
-        job = replace(
-            self.job, skeleton=Skeleton(model.SerializeToString(), graph.folder), model=model
-        )
+        skeleton = Skeleton(model.SerializeToString(), graph.folder)
         policy = replace(self.policy, speed="estimate" if self.tunes else self.policy.speed)
         checks = replace(self.checks, min_snr=None, metric=None, min_metric=None)
-        other = type(self)(job, policy, checks, self.devices, self.progress)
-        other.preparer = Settled(prepared)
+        request = replace(self.request, policy=policy, checks=checks)
+        job = replace(self.job, skeleton=skeleton, model=model)
+        other = type(self)(job, request, self.devices, self.progress)
+        other.preparer, other.baseline.samples = Settled(prepared), self.baseline.samples
+        other._emulated = self._emulated
         return other
 
     def times(self, rewrites: Sequence[Rewrite]) -> list[Times]:
@@ -114,15 +129,59 @@ class Evaluator:
             return "--no-verify"
         if self.devices.npu.host() == "compile-only":
             return "this host can compile for the NPU, but not run the result"
-        if isinstance(run := self.baseline.source_run, InputError):
-            raise run
-        return None if isinstance(run, SourceRun) else str(run)
+        if isinstance(samples := self.baseline.samples, InputError):
+            raise samples
+        return None if isinstance(samples, Samples) else str(samples)
 
-    def end_to_end(self, noise_model: NoiseModel) -> EndToEnd:
-        run, reference = self.baseline.source_run, self.baseline.reference(noise_model.graph)
-        assert isinstance(run, SourceRun)
+    @property
+    def feeds(self) -> Sequence[Feed]:
+        """Every sample. There are none where nothing else would run the model."""
+        may_run = self.checks.verify or self.job.feeds or self.job.borrowed
+        samples = self.baseline.samples if may_run else None
+        return samples.feeds if isinstance(samples, Samples) else []
+
+    def emulation(self, graph: Graph) -> Emulation:
+        is_emulated = self.devices.npu.host() != "npu"
+        return Emulation(self.checks.effort, seconds(graph, graph.live) if is_emulated else 0)
+
+    def on_all_samples(self, graph: Graph) -> EndToEnd:
+        """Compare this graph with the source, for work that takes only the CPU."""
+        reference = self.baseline.reference(graph)
         assert reference is not None
-        return EndToEnd(run, reference, noise_model)
+        noise_model = NoiseModel(graph, self.devices.npu.target.arithmetic)
+        return EndToEnd(self.baseline.oracle, reference, noise_model)
+
+    def emulated(self, graph: Graph) -> Samples:
+        """Give the samples that the emulator runs. They are chosen once, on the first graph."""
+        samples = self.baseline.samples
+        assert isinstance(samples, Samples)
+        if self._emulated is None:
+            most = self.emulation(graph).most_feeds
+            if self.checks.metric or len(samples.feeds) <= most:
+                self._emulated = samples
+            else:
+                self.progress("simulating every feed", 0, 1)
+                scores = self.on_all_samples(graph).simulated_by_feed(graph.live)
+                self._emulated = samples.hardest(int(most), scores)
+        return self._emulated
+
+    def label(self, graph: Graph) -> str:
+        """Name the samples that the emulator runs."""
+        emulated, every = self.emulated(graph), self.baseline.samples
+        assert isinstance(every, Samples)
+        others = len(every.feeds) - len(emulated.feeds)
+        if not others:
+            return emulated.label
+        return f"{emulated.label} (the hardest of {len(every.feeds)} by simulation)"
+
+    def _domains(self, graph: Graph) -> Mapping[str, Domain]:
+        return domains(graph, self.feeds, self.job.ranges, self.devices.npu.target.arithmetic)
+
+    def _reference(self, graph: Graph) -> Reference:
+        """For the samples that the emulator runs."""
+        samples = self.emulated(graph)
+        whole = self.baseline.reference(graph) if samples is self.baseline.samples else None
+        return whole or Reference(graph, samples.feeds, self.devices.cpu)
 
 
 class Evaluation:
@@ -163,6 +222,8 @@ class Evaluation:
     @cached_property
     def estimates(self) -> list[Estimate] | ChildError:
         npu, progress = self.devices.npu, partial(self.progress, "estimating the time")
+        if not isinstance(self.target, Estimates):
+            return ChildError("error", f"the {self.target.name} target gives no estimate")
         try:
             return npu.each(npu.estimate, self.cut.pieces(), progress)
         except ChildError as error:
@@ -204,25 +265,28 @@ class Evaluation:
         return Inputs(self.end_to_end.reference.feeds_for)
 
     @cached_property
-    def intervals(self) -> Mapping[str, Interval]:
-        return self.evaluator.baseline.intervals(self.graph)
+    def emulation(self) -> Emulation:
+        return self.evaluator.emulation(self.plain.graph)
 
     @cached_property
-    def rounded_intervals(self) -> Mapping[str, Interval]:
-        """As the target's floats hold them."""
-        return self.evaluator.baseline.intervals(self.graph, self.target.arithmetic.dtype)
+    def facts(self) -> Facts:
+        evaluator, graph = self.evaluator, self.graph
+        if evaluator.feeds:
+            evaluator.baseline.ranges(graph, self.cut.placement.held_as_floats(graph))
+        domains = evaluator.domains(self.plain.graph)  # a rewrite does not change what users feed
+        return Facts(graph, domains, evaluator.baseline.sampled, self.target.arithmetic)
 
     @cached_property
     def probed(self) -> Probed:
         self.progress("choosing the nodes to verify", 0, 1)
-        reference = self.evaluator.baseline.reference(self.graph)
-        assert reference is not None
-        if self.evaluator.job.size_feeds:  # the other lengths differ only in their masks
+        reference = self.evaluator.reference(self.graph)
+        # With bounds, the other lengths differ only in their masks.
+        is_enough = self.evaluator.job.size_feeds or not self.emulation.checks_all
+        if is_enough and len(reference.feeds) > 1:
             reference = Reference(self.graph, reference.feeds[:1], self.devices.cpu)
         prober = Prober(self.cut, reference, self.devices, self.evaluator.passed)
-        return prober.probe(
-            self.rounded_intervals, partial(self.progress, "verifying node by node")
-        )
+        progress = partial(self.progress, "verifying node by node")
+        return prober.probe(self.facts, self.emulation, progress)
 
     @cached_property
     def group_errors(self) -> Mapping[str, float]:
@@ -236,47 +300,78 @@ class Evaluation:
         }
 
     @cached_property
-    def partition_results(self) -> list[Verdict | PieceError]:
+    def large_parts(self) -> list[list[int]]:
+        """The partitions or, if the whole is not to run, one of each kind of their blocks."""
+        if not self.emulation.skips_the_whole:
+            return self.cut.npu_partitions
+        every = [block for nodes in self.cut.npu_partitions for block in blocks(self.cut, nodes)]
+        return [kind[0] for kind in by_kind(self.graph, every)]
+
+    @cached_property
+    def large_part_results(self) -> list[Verdict | PieceError]:
         runner, inputs = PieceRunner(self.cut, self.devices, self.group_errors), self.inputs
-        partitions, progress = self.cut.npu_partitions, partial(self.progress, "verifying")
-        return self.devices.npu.each(lambda p: runner.results([p], inputs)[0], partitions, progress)
+        parts, progress = self.large_parts, partial(self.progress, "verifying each part")
+        return self.devices.npu.each(lambda p: runner.results([p], inputs)[0], parts, progress)
 
     @property
-    def run_shows_the_partition(self) -> bool:
-        """The artifact's own run is the check of a lone partition that ends the model."""
-        last = self.cut.partitions[-1] if self.cut.partitions else None
-        only_converts = last and all(self._only_converts(node) for node in last.nodes)
-        is_last = len(self.cut.npu_partitions) == 1 and bool(
-            last and (last.accelerated or only_converts)
-        )
-        return is_last and not (self.probed.untried or self.end_to_end.source_run.random)
+    def runs_large_parts(self) -> bool:
+        """They run alone where the whole is wrong or cannot show a fault, or it costs little."""
+        if self.emulation.skips_the_whole or self.probed.untried or self.end_to_end.random:
+            return True
+        if isinstance(self.outputs, ChildError):
+            return True
+        if self._ends_in_its_only_partition:
+            return False
+        is_wrong = any(verdict.outcome == "wrong" for verdict in self.verdicts.values())
+        return self.emulation.checks_all or (is_wrong and self.hunts)
 
-    def _only_converts(self, node: int) -> bool:
-        return self.cut.on_cpu.get(node) in (reasons.AT_THE_CUT, FOR_PADDING)
+    @property
+    def partition_scores(self) -> list[float | None]:
+        if self.emulation.skips_the_whole:
+            return []
+        if self.runs_large_parts:
+            results = self.large_part_results
+            return [r.score.overall if isinstance(r, Verdict) else None for r in results]
+        return [lowest(self.verdicts)] if self._ends_in_its_only_partition else []
+
+    @property
+    def _ends_in_its_only_partition(self) -> bool:
+        if len(self.cut.npu_partitions) != 1:
+            return False
+        last, converting = self.cut.partitions[-1], (reasons.AT_THE_CUT, FOR_PADDING)
+        return last.accelerated or all(self.cut.on_cpu[node] in converting for node in last.nodes)
 
     @cached_property
     def end_to_end(self) -> EndToEnd:
-        facts = self.target.arithmetic, self.cut.inside_fusions(), self.group_errors
-        return self.evaluator.end_to_end(NoiseModel(self.graph, *facts))
+        return self.with_errors(self.group_errors)
+
+    def with_errors(self, measured: Mapping[str, float]) -> EndToEnd:
+        """Compare with the source, by a noise model in which groups add these errors."""
+        facts = self.target.arithmetic, self.cut.inside_fusions(), measured
+        reference, oracle = self.evaluator.reference(self.graph), self.evaluator.baseline.oracle
+        return EndToEnd(oracle, reference, NoiseModel(self.graph, *facts))
 
     @cached_property
     def outputs(self) -> list[Feed] | ChildError:
-        """Of the whole artifact, on stock ONNX Runtime."""
-        self.progress("running the artifact in a fresh process", 0, 1)
-        run = self.evaluator.baseline.source_run
-        assert isinstance(run, SourceRun)
-        return self.run(run.feeds)
+        """Of the whole artifact on stock ORT, or of its simulation if it is not to run."""
+        end = self.end_to_end
+        if not self.emulation.skips_the_whole:
+            return self.run(end.feeds)
+        noisy = end.reference.simulate(
+            end.noise_model, self.cut.on_npu, self.graph.outputs, KERNELS
+        )
+        return noisy or self.run(end.feeds)
 
     def run(self, feeds: Sequence[Feed]) -> list[Feed] | ChildError:
+        """Assemble the files as they would be published, and run them."""
+        job, packaging = self.evaluator.job, self.evaluator.request.packaging
+        assert packaging is not None
+        exam = Exam(job, self.evaluator.checks, Evidence(), self.emulation, self.cut.on_npu)
         with self.devices.store.scratch() as scratch:
             (folder := scratch / "artifact").mkdir()
-            assemble([Part(self.cut, self.built, path := folder / "model.onnx")], self.devices)
-            if self.evaluator.job.is_seeded:
-                path.write_bytes(seeded(schema.parse(path.read_bytes())).SerializeToString())
-            try:
-                return run_artifact(path, feeds, self.devices, bool(self.built))
-            except ChildError as error:
-                return error
+            part = Part(self.cut, self.built, folder / packaging.name, job.sizes.bounds)
+            assemble([part], self.devices, replace(packaging, share_weights=False))
+            return accept.run_artifact(part.path, feeds, exam, self.devices, self.progress)
 
     @cached_property
     def verdicts(self) -> dict[str, Verdict]:
@@ -286,15 +381,29 @@ class Evaluation:
         self.progress("comparing the outputs", 0, 1)
         return self.end_to_end.judge(outputs, self.cut.on_npu)
 
+    @property
+    def quantised(self) -> Quantised:
+        return "source" if self.graph.quantises_activations(self.graph.live) else "no"
+
+    @cached_property
+    def least_marks(self) -> Marks:
+        """Below these an output is repaired at any price: the usual ones, unless lowered."""
+        demands = self.evaluator.checks.demands
+        usual = marks.output_marks(self.quantised, Demands())
+        asked = marks.output_marks(self.quantised, demands)
+        return asked if asked.overall < usual.overall else usual
+
+    @cached_property
+    def ruined(self) -> dict[str, Verdict]:
+        """The outputs that are below the least marks."""
+        return missed(self.verdicts, self.least_marks, Demands())
+
     @cached_property
     def metric(self) -> float | None:
         """The caller's own, against the float model."""
-        checks, run, outputs = self.evaluator.checks, self.end_to_end.source_run, self.outputs
-        if checks.metric is None or isinstance(outputs, ChildError):
+        if isinstance(outputs := self.outputs, ChildError):
             return None
-        original = checks.original
-        expected = original_outputs(original, run, self.devices.cpu) if original else run.outputs
-        return worst_feed(checks.metric, run.feeds, expected, outputs)
+        return accept.user_score(self.evaluator.checks, self.end_to_end, outputs, self.devices)
 
     @property
     def demand(self) -> float | None:
@@ -302,4 +411,40 @@ class Evaluation:
         checks, reached = self.evaluator.checks, lowest(self.verdicts)
         if checks.min_metric is None or reached is None or (self.metric or 0) >= checks.min_metric:
             return checks.min_snr
-        return max(checks.min_snr or 0, reached + 6)
+        return max(checks.min_snr or 0, reached + marks.BIT)
+
+    @property
+    def meets_the_demand(self) -> bool:
+        """Has the caller said what is enough, and is that reached?"""
+        reached, demand = lowest(self.verdicts), self.demand
+        is_short = reached is not None and demand is not None and reached < demand
+        return bool(self.evaluator.checks.demands) and not (is_short or self.ruined)
+
+    @property
+    def hunts(self) -> bool:
+        """Is it worth runs to find why an output is worse than rounding explains?"""
+        return bool(self.ruined) or (self.emulation.affords_a_hunt and not self.meets_the_demand)
+
+    @property
+    def witness_marks(self) -> tuple[float, float]:
+        """The score below which a witness is cured at any price, and that for a free cure."""
+        far_worse = (lowest(self.verdicts) or 0) - marks.FAR_WORSE
+        least = min(far_worse, self.evaluator.checks.min_snr or math.inf, marks.USABLE.overall)
+        is_fussy = self.emulation.checks_all and not self.evaluator.checks.demands
+        return least, min(far_worse, marks.GOOD.overall) if is_fussy else least
+
+    @cached_property
+    def witnessed(self) -> list[Tried]:
+        """A quantised model saturates beyond its samples on any device, so it has no witnesses."""
+        if self.quantised != "no" or not self.cut.on_npu:
+            return []
+        self.progress("simulating unusual inputs", 0, 1)
+        return try_witnesses(
+            self.facts,
+            self.end_to_end,
+            self.cut.on_npu,
+            self.witness_marks[1],
+            self.devices.cpu,
+            None if self.emulation.effort == "quick" else self.run,
+            emulates_all=self.emulation.checks_all,
+        )

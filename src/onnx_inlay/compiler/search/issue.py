@@ -35,11 +35,13 @@ class Issue:
     note: str | None = None
     """What the report says if it stays."""
     is_listed: bool = False
-    """If it stays, the report has it among the hazards."""
+    """The caller's ranges rule it out, so it is worth only a free cure, and is otherwise listed."""
     reason: Reason | None = None
     """What the report says of nodes that go to the CPU for it. With none, they do not."""
     rule: str | None = None
     """The only one that is worth trying."""
+    any_rule: bool = False
+    """For a hazard, the rules that are not for ranges are tried too."""
     futile: bool = False
     """The nodes are a rewrite's, which has not paid."""
     failure: PieceError | None = None

@@ -1,15 +1,20 @@
 """Rank the precisions of a model: by a simulation on the CPU, and the target's cut and estimate."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
 
-from onnx_inlay.compiler.compare.fidelity import Fidelity, Yardstick
+from onnx_inlay.compiler.accept import user_score
+from onnx_inlay.compiler.compare import metrics
+from onnx_inlay.compiler.compare.marks import FAR_WORSE, GOOD, SPARE, USABLE, Marks, output_marks
+from onnx_inlay.compiler.compare.metrics import Score
 from onnx_inlay.compiler.compare.noise_model import ROUNDING, NoiseModel
 from onnx_inlay.compiler.compare.reference import Reference
+from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.quantize.layers import layers, shares_of_time
 from onnx_inlay.compiler.quantize.quantiser import Quantiser
 from onnx_inlay.compiler.recipe import FLOAT, Precisions
@@ -18,16 +23,26 @@ from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
 from onnx_inlay.compiler.search.finders import SURVEYING
 from onnx_inlay.compiler.search.loop import Search
 from onnx_inlay.compiler.search.repairs import Repairs
+from onnx_inlay.compiler.speed.summary import workload
+from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
+from onnx_inlay.targets.abilities import Estimates
 
-USUAL_DB, USUAL_SLICE_DB = 30.0, 18.0
-"""The demand when none is given: an error of 3%, and of an eighth in any row or channel."""
-_SPARE = 2.0
-"""Decibels that a mix keeps in hand, as it is fitted to a few feeds and the NPU errs too."""
 _CLEARLY_FASTER = 0.97
 _RANKING_FEEDS = 3
 _USUAL_TIMES = {"w8a8": 1 / 2.2, "w8a16": 1 / 1.08}
-"""Over that of floats."""
+"""Over that of floats, by Qualcomm's published medians."""
+_WIDER = {"w4a16": "w8a16", "w8a8": "w8a16", "w8a16": FLOAT}
+_MOST_WIDENED = 0.5
+"""Of the compute. With more, the model would not have the precision that was asked for."""
+_MOST_BUILDS = 4
+
+
+class Fidelity(NamedTuple):
+    """How well a model does the float model's job. Each figure is that of the worst feed."""
+
+    score: Score
+    metric: float | None
 
 
 class Trial(NamedTuple):
@@ -38,103 +53,175 @@ class Trial(NamedTuple):
     fidelity: Fidelity
 
 
-def meets(found: Fidelity, checks: Checks, spare: float = 0) -> bool:
-    if checks.min_snr is None and checks.min_metric is None:
-        return found.snr_db >= USUAL_DB + spare and found.slice_db >= USUAL_SLICE_DB + spare
-    is_scored = checks.min_metric is None or (found.metric or 0) >= checks.min_metric
-    return is_scored and (checks.min_snr is None or found.snr_db >= checks.min_snr + spare)
-
-
 class Chooser:
-    """`fit` is the float graph that is quantised, and `floating` the one that floats would run."""
+    """`fit` is the float graph that is quantised, and `in_float` the one that floats would run."""
 
     def __init__(
-        self,
-        evaluator: Evaluator,
-        fit: Evaluation,
-        floating: Evaluation,
-        quantiser: Quantiser,
-        yardstick: Yardstick,
+        self, evaluator: Evaluator, fit: Evaluation, in_float: Evaluation, quantiser: Quantiser
     ) -> None:
-        self._evaluator, self._checks, self._yardstick = evaluator, evaluator.checks, yardstick
-        self._fit, self._floating, self._quantiser = fit, floating, quantiser
-        self._outputs = cache(self._simulate)
-
-    def trials(self, asked: str) -> list[Trial]:
+        self._evaluator, self.checks = evaluator, evaluator.checks
+        self.fit, self.quantiser, self.asked = fit, quantiser, str(evaluator.policy.quantize)
+        self._end = evaluator.on_all_samples(fit.graph)
+        self._outputs, self._worst_first = cache(self._simulate), cache(self._layers_by_harm)
+        self._layers = layers(fit.graph, quantiser.nodes)
+        uniform = ("w8a8", "w8a16") if self.asked == "auto" else (self.asked,)
+        self.trials = [self._in_float(in_float), *(self._trial(Precisions(n)) for n in uniform)]
         """The first is the float model's."""
-        uniform = ("w8a8", "w8a16") if asked == "auto" else (asked,)
-        found = [self._in_float(), *(self._trial(name, Precisions(name)) for name in uniform)]
-        wide, *others = self.ranked(found, asked)
-        if asked == "auto" and meets(wide.fidelity, self._checks, _SPARE):
+        if self.asked == "auto":
+            wide, *others = self._ranked()
             for narrow in (each for each in others if each.name != FLOAT):
-                if _time(narrow) < _CLEARLY_FASTER * _time(wide) and (
-                    mix := self._mix(narrow, wide)
-                ):
-                    found.append(self._trial(f"{narrow.name} with {wide.name}", mix))
-        return found
+                self._try_between(narrow, wide, SPARE)
 
-    def ranked(self, trials: Sequence[Trial], asked: str) -> list[Trial]:
-        """Of those that the chip can run. Meeting the demand comes first, and time last."""
+    @property
+    def marks(self) -> Marks:
+        """A metric that a few feeds pass says little of others, so `auto` wants decibels too."""
+        demands = self.checks.demands
+        if self.asked != "auto" or demands.min_snr is not None:
+            return output_marks("artifact", demands)
+        return (
+            output_marks("artifact", replace(demands, min_snr=USABLE.overall)) if demands else GOOD
+        )
+
+    def meets(self, found: Fidelity, spare: float = 0) -> bool:
+        return self._passes_the_metric(found) and self.marks.margin(found.score) >= spare
+
+    def rank(self, found: Fidelity) -> tuple[float, ...]:
+        """Lower is more accurate. All that meet the marks rank alike."""
+        if self.meets(found):
+            return (0,)
+        if self._passes_the_metric(found):
+            return 1, -found.score.snr_db
+        return 2, -(found.metric or 0), -found.score.snr_db
+
+    def next_after(self, built: Sequence[tuple[Trial, Fidelity]]) -> Trial | None:
+        """Give the best trial that is left, now that these have missed the marks when built."""
+        if len(built) >= _MOST_BUILDS:
+            return None
+        done = [trial.name for trial, _ in built]
+        for trial, found in built[-1:]:
+            shortfall = max(trial.fidelity.score.snr_db - found.score.snr_db, 0)
+            hopeful = [t for t in self._ranked() if t.name not in done and self.meets(t.fidelity)]
+            if hopeful and trial.name != FLOAT:
+                self._try_between(trial, hopeful[0], shortfall + SPARE * len(built))
+        left = [trial for trial in self._ranked() if trial.name not in done]
+        if left and self.meets(left[0].fidelity):
+            return left[0]
+        best, found = min(built or [(left[0], left[0].fidelity)], key=lambda b: self.rank(b[1]))
+        return self._rescue(best, found) or (None if built else best)
+
+    def device_ms(self, trial: Trial) -> float | None:
+        """Give the typical estimate for the chip that was asked for."""
+        target, planned = self._evaluator.devices.npu.target, trial.planned
+        if not isinstance(target, Estimates) or isinstance(planned.estimates, ChildError):
+            return None
+        time = target.device_time(workload(planned.cut, planned.estimates))
+        return time.typical if time else None
+
+    def _time(self, trial: Trial) -> float:
+        """On the caller's chip, or else on the one that the target can estimate."""
+        names = [
+            trial.precisions.usual,
+            *[trial.precisions.other] * bool(trial.precisions.in_other),
+        ]
+        usual = fmean(_USUAL_TIMES.get(name, 1) for name in names)
+        return self.device_ms(trial) or trial.planned.time or usual
+
+    def _passes_the_metric(self, found: Fidelity) -> bool:
+        return self.checks.min_metric is None or (found.metric or 0) >= self.checks.min_metric
+
+    def _ranked(self) -> list[Trial]:
+        """Of those that the chip can run. Meeting the marks comes first, and time last."""
 
         def rank(trial: Trial) -> tuple[float, ...]:
-            if not meets(trial.fidelity, self._checks):
-                return 1, -(trial.fidelity.metric or 0), -trial.fidelity.snr_db
-            is_plain = trial.name == FLOAT
-            time = _time(trial) * (_CLEARLY_FASTER if is_plain else 1)
-            return 0, round(trial.planned.cost.work, 2), time
+            time = self._time(trial) * (_CLEARLY_FASTER if trial.name == FLOAT else 1)
+            return *self.rank(trial.fidelity), round(trial.planned.cost.work, 2), time
 
-        may_float = asked == "auto" and self._evaluator.devices.npu.computes_floats()
-        return sorted((each for each in trials if may_float or each.name != FLOAT), key=rank)
+        may_float = self.asked == "auto" and self._evaluator.devices.npu.computes_floats()
+        return sorted((each for each in self.trials if may_float or each.name != FLOAT), key=rank)
 
-    def _in_float(self) -> Trial:
-        planned, yardstick = self._floating, self._yardstick
-        reference = Reference(planned.graph, yardstick.feeds, planned.devices.cpu, eager=False)
+    def _try_between(self, narrow: Trial, wide: Trial, spare: float) -> None:
+        """Add the mix with the fewest wide layers that meets the marks, if one could be faster."""
+        usual, other = narrow.precisions.usual, wide.precisions.usual
+        other = wide.precisions.other if wide.precisions.in_other else other
+        is_faster = self._time(narrow) < _CLEARLY_FASTER * self._time(wide)
+        if is_faster and usual != other and self.meets(wide.fidelity, spare):
+            self._add(self._mix(narrow.precisions, other, lambda found: self.meets(found, spare)))
+
+    def _rescue(self, trial: Trial, found: Fidelity) -> Trial | None:
+        """Widen a few layers of one that is too poor to be written, where no demand was made."""
+        least, usual = output_marks("artifact", self.checks.demands), trial.precisions.usual
+        if self.checks.demands or usual == FLOAT or least.met_by(found.score):
+            return None
+        spare = SPARE + max(trial.fidelity.score.snr_db - found.score.snr_db, 0)
+        mix = self._mix(trial.precisions, _WIDER[usual], lambda f: least.margin(f.score) >= spare)
+        graph = self.fit.graph
+        widened = total_macs(graph, graph.named(mix.in_other)) if mix else 0
+        is_few = self.asked == "auto" or widened <= _MOST_WIDENED * total_macs(graph, graph.live)
+        return self._add(mix) if is_few else None
+
+    def _add(self, mix: Precisions | None) -> Trial | None:
+        if mix is None or any(trial.precisions == mix for trial in self.trials):
+            return None
+        self.trials.append(self._trial(mix))
+        return self.trials[-1]
+
+    def _in_float(self, planned: Evaluation) -> Trial:
+        end = self._end
+        reference = Reference(planned.graph, end.feeds, planned.devices.cpu, eager=False)
         noise = NoiseModel(planned.graph, planned.target.arithmetic, planned.cut.inside_fusions())
-        outputs = reference.simulate(noise, planned.cut.on_npu, yardstick.names, ROUNDING)
-        return Trial(FLOAT, Precisions(FLOAT), planned, yardstick.of(outputs or yardstick.expected))
+        outputs = reference.simulate(noise, planned.cut.on_npu, planned.graph.outputs, ROUNDING)
+        return Trial(FLOAT, Precisions(FLOAT), planned, self._fidelity(outputs or end.expected))
 
-    def _trial(self, name: str, precisions: Precisions) -> Trial:
+    def _trial(self, precisions: Precisions) -> Trial:
+        name = precisions.usual
+        if precisions.in_other:
+            pair = precisions.usual, precisions.other
+            mixes = (t.precisions for t in self.trials if t.precisions.in_other)
+            earlier = sum((each.usual, each.other) == pair for each in mixes)
+            name += f" with {'still ' * (earlier - 1)}{'more ' * bool(earlier)}{precisions.other}"
         self._evaluator.progress(f"trying {name}", 0, 1)
-        evaluator = self._evaluator.of_quantised(self._quantiser.prepared(precisions))
-        recipe = replace(self._fit.recipe, decisions=(), precisions=precisions)
-        recipe = replace(recipe, fitting=self._fit.recipe.rewrites)
+        evaluator = self._evaluator.of_quantised(self.quantiser.prepared(precisions))
+        recipe = replace(self.fit.recipe, decisions=(), precisions=precisions)
+        recipe = replace(recipe, fitting=self.fit.recipe.rewrites)
         search = Search(evaluator, SURVEYING, Repairs(Checks(), evaluator.devices.npu.target))
-        return Trial(name, precisions, search.run(recipe), self._fidelity(precisions))
+        return Trial(name, precisions, search.run(recipe), self._simulated(precisions))
 
-    def _mix(self, narrow: Trial, wide: Trial) -> Precisions | None:
-        """Widen first the layers that add the most error for the time that they save."""
-        graph, progress = self._fit.graph, self._evaluator.progress
-        parts = layers(graph, self._quantiser.nodes)
+    def _mix(
+        self, narrow: Precisions, wide: str, will_do: Callable[[Fidelity], bool]
+    ) -> Precisions | None:
+        """Widen the fewest layers that will do, and more than `narrow` has, but not all."""
+        worst_first = self._worst_first(narrow.usual, wide)
+        self._evaluator.progress(f"mixing {narrow.usual} with {wide}", 0, 1)
 
-        def mixed(usual: Trial, other: Trial, chosen: Sequence[Sequence[int]]) -> Precisions:
-            names = graph.names(sorted(node for part in chosen for node in part))
-            return Precisions(usual.name, other.name, frozenset(names))
+        def mixed(count: int) -> Precisions:
+            return self._with_layers(narrow.usual, wide, worst_first[:count])
 
-        harm, base = list[float](), self._outputs(wide.precisions, _RANKING_FEEDS)
-        for part, share in zip(parts, shares_of_time(graph, parts), strict=True):
-            progress(f"trying each layer in {narrow.name}", len(harm), len(parts))
-            outputs = self._simulate(mixed(wide, narrow, [part]), _RANKING_FEEDS)
-            found = Fidelity(self._yardstick.against(base, outputs), None)
-            harm.append(10 ** (-min(found.snr_db, found.slice_db + 12) / 10) / share)
-        worst_first = [parts[n] for n in sorted(range(len(parts)), key=lambda n: -harm[n])]
+        already = len(narrow.in_other) if narrow.other == wide else 0
+        counts = [n for n in range(1, len(worst_first)) if len(mixed(n).in_other) > already]
+        first = bisect_left(counts, True, key=lambda count: will_do(self._simulated(mixed(count))))
+        return mixed(counts[first]) if first < len(counts) else None
 
-        def will_do(count: int) -> bool:
-            found = self._fidelity(mixed(narrow, wide, worst_first[:count]))
-            return meets(found, self._checks, _SPARE)
+    def _layers_by_harm(self, narrow: str, wide: str) -> list[list[int]]:
+        """First come those that add the most error for the time that they save."""
+        parts, harm = self._layers, list[float]()
+        base = self._outputs(Precisions(wide), _RANKING_FEEDS)
+        for part, share in zip(parts, shares_of_time(self.fit.graph, parts), strict=True):
+            self._evaluator.progress(f"trying each layer in {narrow}", len(harm), len(parts))
+            outputs = self._simulate(self._with_layers(wide, narrow, [part]), _RANKING_FEEDS)
+            found = metrics.worst(self._end.after_quantising(outputs, base).values())
+            harm.append(10 ** (-min(found.snr_db, found.slice + FAR_WORSE) / 10) / share)
+        return [parts[n] for n in sorted(range(len(parts)), key=lambda n: -harm[n])]
 
-        progress(f"mixing {narrow.name} with {wide.name}", 0, 1)
-        count = bisect_left(range(len(parts)), True, lo=1, key=will_do)
-        return mixed(narrow, wide, worst_first[:count]) if count < len(parts) else None
+    def _with_layers(self, usual: str, other: str, chosen: Sequence[Sequence[int]]) -> Precisions:
+        return Precisions(usual, other, frozenset(self.fit.graph.names(chain(*chosen))))
 
-    def _fidelity(self, precisions: Precisions) -> Fidelity:
-        return self._yardstick.of(self._outputs(precisions, len(self._yardstick.feeds)))
+    def _simulated(self, precisions: Precisions) -> Fidelity:
+        return self._fidelity(self._outputs(precisions, len(self._end.feeds)))
+
+    def _fidelity(self, outputs: Sequence[Feed]) -> Fidelity:
+        metric = user_score(self.checks, self._end, outputs, self._evaluator.devices)
+        return Fidelity(metrics.worst(self._end.after_quantising(outputs).values()), metric)
 
     def _simulate(self, precisions: Precisions, feeds: int) -> list[Feed]:
-        skeleton = self._evaluator.of_quantised(self._quantiser.prepared(precisions)).job.skeleton
-        return self._evaluator.devices.cpu.run(skeleton, self._yardstick.feeds[:feeds])
-
-
-def _time(trial: Trial) -> float:
-    """With no estimate, Qualcomm's published medians stand in."""
-    names = trial.name.split(" with ")
-    return trial.planned.time or fmean(_USUAL_TIMES.get(name, 1) for name in names)
+        skeleton = self._evaluator.of_quantised(self.quantiser.prepared(precisions)).job.skeleton
+        return self._evaluator.devices.cpu.run(skeleton, self._end.feeds[:feeds])

@@ -24,6 +24,7 @@ class _Case(NamedTuple):
     repair: Repair
     culprit: Piece
     feeds: Sequence[Feed]
+    is_hazard: bool
 
 
 class Repairs:
@@ -47,7 +48,8 @@ class Repairs:
             culprit = cut_out(before.graph, before.graph.named(issue.places[0]))
             wanted = issue.inputs if self._checks.save_failures else None
             feeds = wanted.feeds_for(culprit) if wanted else []
-            self._cases[first] = _Case(_described(issue, before, after, first), culprit, feeds)
+            repair = _described(issue, before, after, first)
+            self._cases[first] = _Case(repair, culprit, feeds, issue.kind == "hazardous")
 
     def announce(self, before: Evaluation, after: Evaluation) -> None:
         """Log what was decided, and report or refuse each repair."""
@@ -55,11 +57,11 @@ class Repairs:
             _log.info("%s", _said(decision, after.prepared.provenance.names(decision.nodes)))
             if decision not in self._cases:
                 continue
-            repair, culprit, feeds = self._cases[decision]
+            repair, culprit, feeds, is_hazard = self._cases[decision]
             _log.info("fault in %s: %s; %s", ", ".join(repair.nodes), repair.fault, repair.cure)
             if self._checks.save_failures:
                 save_failure(self._checks.save_failures, repair, culprit, feeds, self._target)
-            if self._checks.strict:
+            if self._checks.strict and not is_hazard:
                 raise VerificationError(
                     f"the fault is in {', '.join(map(repr, repair.nodes))}: {repair.fault}. "
                     f"Without --strict, this is the repair: {repair.cure}."

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from onnx_inlay.compiler.analysis.intervals import intervals
+from onnx_inlay.compiler.ir.costs import contracts
 from onnx_inlay.compiler.rewrite.builder import Builder
 from onnx_inlay.compiler.rewrite.errors import require
 from onnx_inlay.compiler.rewrite.rule import rule
@@ -102,6 +103,16 @@ def smaller_divisor(node: Node, op: Builder) -> Tensor:
     a, b = node.inputs
     require(a.is_float and not op.context.refused, "floats that come out wrong")
     return (a * 0.25) / (b * 0.25)
+
+
+@rule("Div", for_range=True)
+def divide_by_two_roots(node: Node, op: Builder) -> Tensor:
+    """The target's floats hold the root of a huge divisor, which the CPU can work out ahead."""
+    a, b = node.inputs
+    makers = op.graph.reach([a.producer.index] if a.producer else [], op.graph.predecessors)
+    require(any(contracts(op.graph, maker) for maker in makers), "a dividend that follows weights")
+    root = op.Pow(op.Abs(b), -0.5)
+    return a * root * op.Where(op.Less(b, 0.0), op.Neg(root), root)
 
 
 @rule("Clip HardSigmoid")

@@ -28,6 +28,8 @@ class _Statistic(NamedTuple):
     power: float = 1
     epsilon: float = 0
     exact: bool = True
+    mean: Tensor | None = None
+    """Of `x`, if its square was taken off. The statistic is then that of `x` less its mean."""
 
 
 @rule("Pow Mul ReduceSumSquare ReduceL2", for_range=True, for_speed=True)
@@ -36,29 +38,54 @@ def normalisation(node: Node, op: Builder) -> Replacement:
     axes = reduced_axes(reduction)
     count = 1 if reduction.op_type == "ReduceMean" else math.prod(x.shape[axis] for axis in axes)
     power = 0.5 if reduction.op_type == "ReduceL2" else 1
-    for statistic in _derived(_Statistic(reduction.y, count**power, power)):
+    for statistic in _derived(_Statistic(reduction.y, count**power, power), x, axes):
         for last in statistic.value.readers:
-            if gain := _gain(last, x, statistic):
+            divided = _centred(last, x, statistic.mean) if statistic.mean else x
+            if divided and (gain := _gain(last, divided, statistic)):
                 op.exact = statistic.exact
-                return _replace(last, x, axes, gain, statistic.epsilon, op)
+                return _replace(last, divided, axes, gain, statistic.epsilon, op)
     raise UnfitError("nothing divides the values by their size")
 
 
 def _reduction_of_squares(node: Node) -> Node:
     if node.op_type.startswith("Reduce"):
         return node
-    other = node.inputs[1]
-    require(other.number == 2 if node.op_type == "Pow" else other is node.x, "a square")
+    require(_squares(node), "a square")
     readers = node.y.readers
     require([r.op_type for r in readers] in (["ReduceMean"], ["ReduceSum"]), "a sum of squares")
     return readers[0]
 
 
-def _derived(statistic: _Statistic) -> Iterator[_Statistic]:
+def _derived(statistic: _Statistic, x: Tensor, axes: list[int]) -> Iterator[_Statistic]:
     yield statistic
     for reader in statistic.value.readers:
-        if following := _step(reader, statistic):
-            yield from _derived(following._replace(value=reader.y))
+        if following := _as_a_variance(reader, statistic, x, axes) or _step(reader, statistic):
+            yield from _derived(following._replace(value=reader.y), x, axes)
+
+
+def _as_a_variance(node: Node, old: _Statistic, x: Tensor, axes: list[int]) -> _Statistic | None:
+    """The mean of the squares less the square of the mean, as Flax and Keras write it."""
+    is_plain = (old.factor, old.power, old.mean) == (1, 1, None)
+    square = node.inputs[1].producer if node.op_type == "Sub" and node.x is old.value else None
+    if not (is_plain and square and _squares(square) and (mean := square.x.producer)):
+        return None
+    is_its_mean = mean.op_type == "ReduceMean" and mean.x is x and reduced_axes(mean) == axes
+    return old._replace(mean=mean.y) if is_its_mean else None
+
+
+def _centred(last: Node, x: Tensor, mean: Tensor) -> Tensor | None:
+    """Give the input of `last` that is `x` less its mean."""
+    for tensor in last.inputs:
+        maker = tensor.producer
+        if maker and maker.op_type == "Sub" and maker.x is x and maker.inputs[1] is mean:
+            return tensor
+    return None
+
+
+def _squares(node: Node) -> bool:
+    if node.op_type == "Pow":
+        return node.inputs[1].number == 2
+    return node.op_type == "Mul" and node.inputs[1] is node.x
 
 
 def _step(node: Node, old: _Statistic) -> _Statistic | None:

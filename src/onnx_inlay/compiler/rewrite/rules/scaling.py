@@ -7,6 +7,7 @@ scaled values, as far as its op allows, and the scale is undone where the values
 import math
 from typing import NamedTuple
 
+from onnx_inlay.compiler.analysis.intervals import MARGIN
 from onnx_inlay.compiler.analysis.magnitudes import Range, is_mask, range_of, too_large, too_small
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.rewrite.builder import Builder
@@ -26,15 +27,12 @@ _IN_ALL = ops.COMPARISONS | ops.family("Add Clip Concat Max Mean Min Pad Sub Sum
 _PRODUCTS = {"Mul": 1, "MatMul": 1, "Gemm": 1, "Conv": 1, "ConvTranspose": 1, "Div": -1}
 """With the power of their second input."""
 _POWERS = {"Sqrt": 0.5, "Reciprocal": -1, "ReduceSumSquare": 2}
-_SCALE_FREE = ops.family(
-    """
-    ArgMax ArgMin GroupNormalization InstanceNormalization LayerNormalization LpNormalization
-    RMSNormalization Sign SimplifiedLayerNormalization
-    """
-)
+_SCALE_FREE = (ops.NORMALISATIONS - {"MeanVarianceNormalization"}) | {"ArgMax", "ArgMin", "Sign"}
 _STEP = 4
 """Exponents are multiples of this, so that neighbours mostly share one, and roots are whole."""
-_HEADROOM = 32
+_HEADROOM = 2 * MARGIN
+_HEADROOM_OF_SQUARES = _HEADROOM**2
+"""A value that is scaled down at all gets this much, as it may be the square of a later feed's."""
 _QUIET_PEAK = 2.0**-3
 """Small values are raised no further, as a later feed may be far louder than a quiet sample."""
 _LARGEST_REWRITTEN_CONSTANT = 1 << 16
@@ -176,7 +174,11 @@ class _Region:
         if found and is_mask(found, arithmetic) and found.peak > _HEADROOM * arithmetic.largest:
             return 0  # no scale keeps both a mask and the values beside it
         if found and too_large(found, arithmetic):
-            return _STEP * math.ceil(math.log2(_HEADROOM * found.peak / arithmetic.largest) / _STEP)
-        if found and too_small(found, arithmetic):
+            excess = _HEADROOM_OF_SQUARES * found.peak / arithmetic.largest
+            return _STEP * math.ceil(math.log2(excess) / _STEP)
+        has_faint_rows = found and found.quietest_row < arithmetic.smallest_normal
+        if found and (
+            too_small(found, arithmetic) or (has_faint_rows and found.peak < _QUIET_PEAK)
+        ):
             return _STEP * math.ceil(math.log2(found.peak / _QUIET_PEAK) / _STEP)
         return 0

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from onnx_inlay.compiler.compare.end_to_end import shortfall
-from onnx_inlay.compiler.compare.judge import UNHARMED, Marks
+from onnx_inlay.compiler.compare.marks import COARSE, UNHARMED, WORTHWHILE
 from onnx_inlay.compiler.compare.metrics import MISMATCH, Score
 from onnx_inlay.compiler.diagnose.piece_runner import (
     Inputs,
@@ -14,18 +14,26 @@ from onnx_inlay.compiler.diagnose.piece_runner import (
     PieceRunner,
     failure_in,
 )
-from onnx_inlay.compiler.diagnose.precision_loss import WORTHWHILE
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.search.bisection import failing
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.issue import Issue, Price, unchanged
-from onnx_inlay.errors import VerificationError
+from onnx_inlay.errors import CompileError, VerificationError
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed
 
-_COARSE = Marks(25, 15, 10)
-"""A coarse kernel scores this much. One whose constant is wrong by a tenth scores 20 dB."""
+
+def unrunnable_nodes(evaluation: Evaluation) -> list[Issue]:
+    """Raise if the artifact would not load. This needs no build, so it is said before any."""
+    graph, on_cpu = evaluation.graph, sorted(evaluation.cut.on_cpu)
+    tensors_only = [n for n in on_cpu if all(graph.values[v].element for v in graph.reads[n])]
+    if refusal := evaluation.devices.cpu.refusal(graph, tensors_only):
+        raise CompileError(
+            f"neither the NPU nor the CPU can run part of {evaluation.evaluator.job.source.name}: "
+            f"{refusal}. Export that op with another type or opset."
+        )
+    return []
 
 
 def declined_nodes(evaluation: Evaluation) -> Iterator[Issue]:
@@ -58,14 +66,13 @@ def wrong_groups(evaluation: Evaluation) -> Iterator[Issue]:
 
 def wrong_partitions(evaluation: Evaluation) -> Iterator[Issue]:
     """And an artifact that does not run."""
-    if evaluation.run_shows_the_partition and not isinstance(evaluation.outputs, ChildError):
+    if not evaluation.runs_large_parts:
         return
-    inputs, partitions = evaluation.inputs, evaluation.cut.npu_partitions
-    failures = [failure_in(result) for result in evaluation.partition_results]
-    test = partial(_run, inputs, evaluation.group_errors)
-    for nodes, failure in zip(partitions, failures, strict=True):
+    failures = [failure_in(result) for result in evaluation.large_part_results]
+    test = partial(_run, evaluation.inputs, evaluation.group_errors)
+    for nodes, failure in zip(evaluation.large_parts, failures, strict=True):
         if failure and failure.step != "offering":
-            yield failing(evaluation, nodes, failure, test, inputs)
+            yield failing(evaluation, nodes, failure, test, evaluation.inputs)
     if isinstance(evaluation.outputs, ChildError) and not any(failures):
         raise VerificationError(
             "each partition works, but the whole artifact does not: "
@@ -74,9 +81,17 @@ def wrong_partitions(evaluation: Evaluation) -> Iterator[Issue]:
         )
 
 
+def in_partitions(evaluation: Evaluation, inputs: Inputs) -> Iterator[Issue]:
+    """The partitions that are wrong on unusual inputs."""
+    test = partial(_run, inputs, evaluation.group_errors)
+    for nodes in evaluation.cut.npu_partitions:
+        if failure := test(evaluation, nodes):
+            yield failing(evaluation, nodes, failure, test, inputs, partial(_weighed, evaluation))
+
+
 def spoilt_outputs(evaluation: Evaluation) -> Iterator[Issue]:
     """Look for the nodes that spoil the answer when they alone are on the NPU."""
-    if not (short := shortfall(evaluation.verdicts, "wrong")):
+    if not (short := shortfall(evaluation.verdicts, "wrong")) or not evaluation.hunts:
         return
     if not evaluation.cut.on_npu:
         raise VerificationError(
@@ -112,14 +127,14 @@ def _run(
 
 
 def _weighed(evaluation: Evaluation, issue: Issue) -> Issue:
-    """A fault that needs an unlikely input, or that barely shows, is not worth a partition."""
+    """A fault that the caller's ranges rule out, or that barely shows, is not worth a partition."""
     graph, score = evaluation.graph, issue.failure and issue.failure.score
     places = [graph.named(place) for place in issue.places]
-    if issue.inputs and not issue.inputs.likely:
-        if any(graph.values[name].is_float for name in graph.boundary(places[0])[0]):
-            return replace(issue, worth=Price.CPU_NODES, is_listed=True)
+    if issue.inputs and not issue.inputs.admitted:
         return replace(issue, worth=Price.NOTHING, is_listed=True, reason=None)
-    if issue.condition or not (score and _COARSE.met_by(score)):
+    if issue.condition:
+        return replace(issue, reason=reasons.hazardous(issue.evidence))
+    if not (score and COARSE.met_by(score)):
         return issue
     if not _barely_shows(evaluation, [sorted(place) for place in places]):
         return replace(issue, kind="imprecise")
@@ -134,7 +149,7 @@ def _barely_shows(evaluation: Evaluation, parts: Parts) -> bool:
         return True
     if isinstance(outputs := evaluation.outputs, ChildError) or impact.agreement < 1:
         return False
-    now = end.worst_against(end.source_run.outputs, outputs)
+    now = end.worst_against(end.expected, outputs)
     other_errors = 1 - 10 ** ((now.overall - impact.overall) / 10)
     return other_errors > 10 ** (-WORTHWHILE / 10)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 
-from onnx_inlay.compiler.analysis import magnitudes
 from onnx_inlay.compiler.diagnose.piece_runner import PieceError
 from onnx_inlay.compiler.ir.costs import contracts, total_macs
 from onnx_inlay.compiler.ir.pieces import side_by_side
@@ -11,7 +10,7 @@ from onnx_inlay.compiler.partition.survey import SurveyError
 from onnx_inlay.compiler.recipe import Names, Rewrite
 from onnx_inlay.compiler.search.bisection import failing
 from onnx_inlay.compiler.search.evaluation import Evaluation
-from onnx_inlay.compiler.search.issue import Issue, Price, unchanged
+from onnx_inlay.compiler.search.issue import Issue, unchanged
 from onnx_inlay.isolation import ChildError
 
 
@@ -54,24 +53,14 @@ def refused_nodes(evaluation: Evaluation) -> Iterator[Issue]:
         yield Issue("refused", places, on_cpu[nodes[0]].cause, unchanged(places))
 
 
-def strained_ranges(evaluation: Evaluation) -> Iterator[Issue]:
-    graph, placement, evaluator = evaluation.graph, evaluation.cut.placement, evaluation.evaluator
-    if not (evaluator.checks.verify or evaluator.job.feeds or evaluator.job.borrowed):
-        return  # nothing else would run the model
-    found = evaluator.baseline.ranges(graph, placement.held_as_floats(graph))
-    strains = magnitudes.strains(graph, placement.accepted, found, evaluation.target.arithmetic)
-    places = [graph.names([node]) for node in strains]
-    for why in dict.fromkeys(strains.values()):
-        alike = [place for place, own in zip(places, strains.values(), strict=True) if own == why]
-        yield Issue("hazardous", alike, why, unchanged(alike), worth=Price.NOTHING)
-
-
 def futile_rewrites(evaluation: Evaluation) -> Iterator[Issue]:
     """Those whose nodes end on the CPU all the same, or in a light partition of their own."""
     graph, cut, makers = evaluation.graph, evaluation.cut, evaluation.prepared.makers
     futile: dict[Rewrite, tuple[Names, str]] = {}
     for node, reason in sorted(cut.on_cpu.items(), key=lambda item: not item[1].blocks):
         rewrite = makers.get(graph.nodes[node].name)
+        if rewrite and reason.family == reasons.REPAIRED and _holds_a_range(evaluation, rewrite):
+            continue
         if rewrite and (reason.blocks or not (graph.is_qdq(node) or node in graph.constant_nodes)):
             why = f"its {graph.nodes[node].op_type} would run on the CPU all the same"
             futile.setdefault(rewrite, (graph.names([node]), f"{why}: {reason.cause}"))
@@ -84,3 +73,9 @@ def futile_rewrites(evaluation: Evaluation) -> Iterator[Issue]:
     for why in dict.fromkeys(why for _, why in futile.values()):
         places = [place for place, own in futile.values() if own == why]
         yield Issue("refused", places, why, unchanged(places), futile=True)
+
+
+def _holds_a_range(evaluation: Evaluation, rewrite: Rewrite) -> bool:
+    """Do some of its nodes keep values within the NPU's floats, wherever the others went?"""
+    made = evaluation.graph.named(evaluation.prepared.edits[rewrite].stands_for)
+    return rewrite.cures == "hazardous" and not evaluation.cut.on_npu.isdisjoint(made)

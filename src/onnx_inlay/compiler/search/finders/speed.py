@@ -4,16 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
-from onnx_inlay.compiler.compare.conclusion import lowest
+from onnx_inlay.compiler.compare.end_to_end import lowest
+from onnx_inlay.compiler.compare.marks import ONE_STEP, SAME_SCORE, UNHARMED
 from onnx_inlay.compiler.recipe import Names, Rewrite
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.issue import Issue, Price, Severity
 from onnx_inlay.isolation import ChildError
-
-_AS_ACCURATE = 1.0
-"""Decibels. Two right forms of a model round differently, and score this far apart."""
-_ROUNDING_ALONE = 60.0
-"""Decibels. An error of one step of fp16, which no form can be blamed for."""
 
 
 def slow_forms(evaluation: Evaluation) -> Iterator[Issue]:
@@ -45,13 +41,16 @@ def costly_tuning(evaluation: Evaluation) -> Iterator[Issue]:
     """Forms that compute other bits stay only if the model is as accurate as it is untuned."""
     doubtful = [each for each in evaluation.tunings if not each.same_bits]
     reached = lowest(evaluation.verdicts)
-    if not doubtful or reached is None or reached >= _ROUNDING_ALONE:
+    enough = ONE_STEP if evaluation.emulation.checks_all else UNHARMED.overall
+    if not doubtful or reached is None or reached >= enough or evaluation.meets_the_demand:
+        return
+    if evaluation.emulation.effort == "quick" and not evaluation.ruined:
         return
     untuned, end = evaluation.untuned, evaluation.end_to_end
     if not untuned.is_built or isinstance(untuned.outputs, ChildError):
         return
-    before = end.worst_against(end.source_run.outputs, untuned.outputs).overall
-    if reached >= before - _AS_ACCURATE:
+    before = end.worst_against(end.expected, untuned.outputs).overall
+    if reached >= before - SAME_SCORE:
         return
     why = f"it took the model's score from {before:.1f} to {reached:.1f} dB"
     saved: Counter[str] = Counter()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.partition import reasons
-from onnx_inlay.compiler.recipe import Move, Recipe
+from onnx_inlay.compiler.recipe import Move, Names, Recipe
 from onnx_inlay.compiler.search.evaluation import PARTITION_PRICE, Evaluation
 from onnx_inlay.compiler.search.issue import Issue
 
@@ -29,7 +29,9 @@ def _moves(issue: Issue, current: Evaluation, names: Sequence[str]) -> Iterator[
     if issue.reason is None:
         return
     unasked = issue.failure is not None and issue.failure.step == "surveying"
-    moved = current.recipe.deciding(Move(tuple(names), issue.reason, unasked))
+    moved = current.recipe.deciding(
+        Move(_with_their_originals(current, names), issue.reason, unasked)
+    )
     yield moved
     graph, on_npu = current.graph, current.cut.on_npu
     guilty = set(graph.named(names))
@@ -39,3 +41,12 @@ def _moves(issue: Issue, current: Evaluation, names: Sequence[str]) -> Iterator[
         staying = total_macs(graph, on_npu - guilty - followers)
         if followers and staying and total_macs(graph, followers) <= PARTITION_PRICE * staying:
             yield moved.deciding(Move(graph.names(sorted(followers)), reasons.FOLLOWS_A_REPAIR))
+
+
+def _with_their_originals(current: Evaluation, names: Sequence[str]) -> Names:
+    """A rewrite whose nodes move is taken back, and what it had replaced must stay moved."""
+    prepared, found = current.prepared, list(names)
+    for name in found:
+        if rewrite := prepared.makers.get(name):
+            found += (old for old in prepared.edits[rewrite].stands_for[name] if old not in found)
+    return tuple(found)

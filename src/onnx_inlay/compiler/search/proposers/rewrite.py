@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.recipe import Recipe
+from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.issue import Issue
 
@@ -23,11 +24,9 @@ def propose(issue: Issue, current: Evaluation) -> Iterator[Recipe]:
         return nodes if issue.kind in ("refused", "crashed") else computing or nodes
 
     places, cause = [*map(suspects, issue.places)], (issue.kind, issue.evidence)
-    only_ranges = issue.kind == "hazardous" and not issue.failure
-    for rule in current.evaluator.rewriter.rules:
+    only_ranges = issue.kind == "hazardous" and not (issue.failure or issue.any_rule)
+    for rule in [library.named(issue.rule)] if issue.rule else current.evaluator.rewriter.rules:
         if (only_ranges and not rule.for_range) or (issue.kind == "slow" and not rule.for_speed):
-            continue
-        if issue.rule not in (None, rule.name):
             continue
         offers = current.evaluator.rewriter.offers(
             current.prepared, rule, places, changeable, cause

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from onnx_inlay.compiler.compare.noise_model import NoiseModel
-from onnx_inlay.compiler.diagnose.scales import ruinous_scales
+from onnx_inlay.compiler.accept import LOWER_THE_MARK
+from onnx_inlay.compiler.compare.marks import are_lowered
+from onnx_inlay.compiler.diagnose.ruinous_scales import ruinous_scales
+from onnx_inlay.compiler.emit.assembly import refuse_to_embed
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Decision, Move, Recipe, Rewrite
@@ -11,8 +13,8 @@ from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
 from onnx_inlay.errors import InputError, ModelError, VerificationError
 
 
-def opening_recipe(evaluator: Evaluator, *, builds: bool) -> Recipe:
-    """One whose prepared graph loads, and gives the source's answers."""
+def first_recipe(evaluator: Evaluator, *, builds: bool) -> Recipe:
+    """Give one whose prepared graph loads, and gives the source's answers."""
     job = evaluator.job
     evaluator.progress("preparing", 0, 1)
     recipe = evaluator.preparer.workable(Recipe(job.sizes))
@@ -27,7 +29,8 @@ def opening_recipe(evaluator: Evaluator, *, builds: bool) -> Recipe:
             f"a feed overrides the initializer {frozen[0]!r}, which the artifact holds as a "
             "constant. Leave it out, or export the model with it as a plain input."
         )
-    _blame_the_scales(evaluator, recipe)
+    _refuse_ruinous_scales(evaluator, recipe)
+    _refuse_to_embed_too_much(evaluator, recipe)
     while not evaluator.unverifiable and (fault := _preparation_fault(evaluator, recipe)):
         if recipe.as_written:
             raise VerificationError(
@@ -38,7 +41,7 @@ def opening_recipe(evaluator: Evaluator, *, builds: bool) -> Recipe:
 
 
 def inheriting(recipe: Recipe, plain: Prepared, earlier: Evaluation) -> Recipe:
-    """With another variant's cures, so that no fault is searched for twice."""
+    """Add the cures of another variant or precision, so that no fault is searched for twice."""
 
     def is_same(name: str) -> bool:
         old, new = earlier.plain.graph.named([name]), plain.graph.named([name])
@@ -54,18 +57,28 @@ def inheriting(recipe: Recipe, plain: Prepared, earlier: Evaluation) -> Recipe:
         is_refusal = isinstance(decision, Move) and decision.reason.refused
         return not is_refusal and all(map(is_same, decision.nodes))
 
-    decisions = tuple(filter(carries_over, earlier.recipe.decisions))
-    return replace(recipe, baked=earlier.recipe.baked, decisions=decisions)
+    decisions = filter(carries_over, earlier.recipe.since(recipe))
+    return replace(recipe, baked=earlier.recipe.baked).deciding(*decisions)
 
 
-def _blame_the_scales(evaluator: Evaluator, recipe: Recipe) -> None:
-    """And not the feeds, if a quantised source fails on the CPU."""
-    causes = ruinous_scales(evaluator.preparer.prepare(recipe))
-    if causes and evaluator.checks.verify and isinstance(evaluator.baseline.source_run, InputError):
-        raise ModelError(f"{evaluator.job.source.name} fails on the CPU, as {causes[0]}.")
+def _refuse_ruinous_scales(evaluator: Evaluator, recipe: Recipe) -> None:
+    """If a quantised source fails on the CPU, they are to blame and not the feeds."""
+    causes, name = ruinous_scales(evaluator.preparer.prepare(recipe)), evaluator.job.source.name
+    if not (causes and evaluator.checks.verify):
+        return
+    if isinstance(evaluator.baseline.samples, InputError):
+        raise ModelError(f"{name} fails on the CPU, as {causes[0]}.")
+    if not are_lowered(evaluator.checks.demands):
+        raise VerificationError(f"{name} is wrong on any device, as {causes[0]}. {LOWER_THE_MARK}")
+
+
+def _refuse_to_embed_too_much(evaluator: Evaluator, recipe: Recipe) -> None:
+    packaging, graph = evaluator.request.packaging, evaluator.preparer.prepare(recipe).graph
+    if packaging and packaging.embed and not evaluator.policy.quantize:
+        # The NPU keeps floats at half their size.
+        values = (graph.values[name] for name in graph.initializers)
+        refuse_to_embed(sum(each.size // (2 if each.is_float else 1) for each in values))
 
 
 def _preparation_fault(evaluator: Evaluator, recipe: Recipe) -> str | None:
-    graph = evaluator.preparer.prepare(recipe).graph
-    noise_model = NoiseModel(graph, evaluator.devices.npu.target.arithmetic)
-    return evaluator.end_to_end(noise_model).preparation_fault()
+    return evaluator.on_all_samples(evaluator.preparer.prepare(recipe).graph).preparation_fault()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from onnx_inlay.compiler.ir.costs import contracts
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE, Graph
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.feeds.roles import scalar
@@ -43,7 +44,15 @@ def _of_masks(graph: Graph) -> Iterator[tuple[int, str]]:
 
 
 def _of_joins(graph: Graph) -> Iterator[tuple[int, str]]:
+    """A product that follows may weigh the small part lightly, so only an output's counts."""
+
+    def readers(node: int) -> list[int]:
+        return [reader for reader in graph.successors(node) if not contracts(graph, reader)]
+
     for node in (node for node in graph.live if graph.nodes[node].op_type == "Concat"):
+        written = (name for each in graph.reach([node], readers) for name in graph.writes[each])
+        if graph.outputs.isdisjoint(written):
+            continue
         quantising = (n for n in graph.successors(node) if graph.nodes[n].op_type == QUANTISE)
         shared = max((_scale(graph, n) or 0 for n in quantising), default=0)
         for part in graph.only_live(graph.predecessors(node)):

@@ -1,0 +1,164 @@
+"""The stage that searches for one candidate's recipe, and describes what that gives."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from onnx_inlay.artifact.plan import Plan, Verification
+from onnx_inlay.compiler.accept import Exam
+from onnx_inlay.compiler.compare.end_to_end import EndToEnd
+from onnx_inlay.compiler.compare.status import Evidence
+from onnx_inlay.compiler.diagnose.ruinous_scales import ruinous_scales
+from onnx_inlay.compiler.emit.node_rows import RuleAdvice
+from onnx_inlay.compiler.emit.plan_builder import Outcome, build_plan
+from onnx_inlay.compiler.partition import reasons
+from onnx_inlay.compiler.recipe import Kind, Recipe
+from onnx_inlay.compiler.rewrite import library
+from onnx_inlay.compiler.search import leftovers
+from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
+from onnx_inlay.compiler.search.finders import finders_for
+from onnx_inlay.compiler.search.issue import Issue
+from onnx_inlay.compiler.search.loop import Search
+from onnx_inlay.compiler.search.repairs import Repairs
+from onnx_inlay.compiler.speed.summary import slowest_parts, with_speed
+from onnx_inlay.errors import VerificationError
+from onnx_inlay.feeds.interface import inputs_of
+from onnx_inlay.isolation import ChildError
+from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.targets.abilities import Estimates
+
+_NOT_RELOADED = "the shared weights ran where they were built, and reloading them was not checked"
+_BY_BLOCKS = "one block of each kind ran, and the score is of a simulation of the whole"
+
+
+class Candidate(NamedTuple):
+    """A model at one precision, and the recipe that its search starts from."""
+
+    evaluator: Evaluator
+    recipe: Recipe
+
+
+class Variant(NamedTuple):
+    plan: Plan
+    """Its `verification` says only for which inputs a result would hold, until it is accepted."""
+    evaluation: Evaluation
+    exam: Exam
+
+
+def place(candidate: Candidate, repairs: Repairs) -> Variant:
+    """Find the best recipe, and give its plan and what its files will be held to."""
+    evaluator, builds = candidate.evaluator, candidate.evaluator.request.builds
+    search = Search(evaluator, finders_for(evaluator, builds=builds), repairs)
+    best = search.run(candidate.recipe)
+    left = leftovers.still_on_the_npu(best, search.left)
+    is_compared = builds and not evaluator.unverifiable
+    scope = _scope(best, left, is_compared) if builds else None
+    plan = build_plan(
+        evaluator.job,
+        best.target,
+        best.cut,
+        repairs.of(best.recipe.decisions),
+        [*map(leftovers.warning, scope.hazards if scope else ()), *_warnings(best, left)],
+        _rule_advice(best, search),
+        _outcome(best, is_compared) if builds else None,
+    )
+    evaluator.checks.require_share(plan)
+    exam = _exam(best, best.end_to_end if is_compared else None)
+    return Variant(replace(_timed(plan, best), verification=scope), best, exam)
+
+
+def _scope(best: Evaluation, left: Sequence[Issue], is_compared: bool) -> Verification:
+    hazards = leftovers.ruled_out(best, left, was_compared=is_compared)
+    if not is_compared:
+        return Verification("not verified", hazards=hazards)
+    if uncured := leftovers.uncured(best):
+        raise VerificationError(f"{best.evaluator.job.source.name} is not compiled: {uncured[0]}.")
+    return Verification(
+        "not verified",
+        edges=[*best.probed.conditions, *leftovers.witnessed_conditions(best)],
+        hazards=hazards,
+        ranges=[*leftovers.checked_ranges(best)],
+        effort=best.emulation.effort,
+    )
+
+
+def _exam(best: Evaluation, end: EndToEnd | None) -> Exam:
+    evaluator, builds = best.evaluator, best.evaluator.request.builds
+    findings = Evidence(
+        host=best.devices.npu.host(),
+        quantised=best.quantised,
+        ruinous_scales=[] if evaluator.policy.quantize else ruinous_scales(best.plain),
+    )
+    exam = Exam(evaluator.job, evaluator.checks, findings, best.emulation, best.cut.on_npu, end)
+    if end is None:
+        unchecked = evaluator.unverifiable if builds else "it was only planned"
+        return replace(exam, findings=replace(findings, unchecked=unchecked))
+    findings = replace(
+        findings, inputs=evaluator.label(best.graph), doubts=best.probed.doubts(best.prepared)
+    )
+    if (packaging := evaluator.request.packaging) and packaging.share_weights and best.built:
+        findings = replace(findings, caveats=[_NOT_RELOADED])
+    exam = replace(exam, searched=None if isinstance(best.outputs, ChildError) else best.outputs)
+    if not best.emulation.skips_the_whole:
+        return replace(exam, findings=findings)
+    findings = replace(findings, caveats=[*findings.caveats, _BY_BLOCKS])
+    return replace(exam, findings=findings, stand_in=exam.searched)
+
+
+def _outcome(best: Evaluation, is_compared: bool) -> Outcome:
+    fusions = [fusion for piece in best.built for fusion in piece.fusions]
+    return Outcome(fusions, best.partition_scores if is_compared else [])
+
+
+def _timed(plan: Plan, best: Evaluation) -> Plan:
+    """A target that cannot say how long it takes gets a note, and no figure."""
+    evaluator = best.evaluator
+    if evaluator.policy.speed == "off" or not isinstance(best.target, Estimates):
+        return plan
+    if isinstance(best.estimates, ChildError):
+        untuned = ", so nothing was tuned" if evaluator.tunes else ""
+        note = f"The NPU's time could not be estimated{untuned}: {plain_message(best.estimates)}."
+        return replace(plan, notes=[*plan.notes, note])
+    plan = with_speed(plan, best.cut, best.estimates, best.untuned.time, best.target)
+    if not (evaluator.tunes and plan.speed):
+        return plan
+    made = [rewrite for rewrite in best.recipe.rewrites if rewrite.cures != "refused"]
+    saved: dict[tuple[str, str, bool], int] = {}
+    for rewrite, found in zip(made, evaluator.times(made), strict=True):
+        if found.saved is not None:
+            row = rewrite.rule, rewrite.why, rewrite.exact
+            saved[row] = saved.get(row, 0) + found.saved
+    rows = [replace(r, saved_us=saved.get((r.rule, r.why, r.exact))) for r in plan.rewrites]
+    if evaluator.checks.effort == "quick":
+        return replace(plan, rewrites=rows)
+    slowest = slowest_parts(best.cut, best.devices.npu, evaluator.progress)
+    return replace(plan, rewrites=rows, speed=replace(plan.speed, slowest=slowest))
+
+
+def _warnings(best: Evaluation, left: Sequence[Issue]) -> list[str]:
+    evaluator = best.evaluator
+    warnings = [*dict.fromkeys(issue.note for issue in left if issue.note)]
+    warnings += reasons.frozen_caches(best.graph, inputs_of(evaluator.job.model.graph))
+    if not (evaluator.request.builds or evaluator.policy.quantize):
+        warnings += (f"Warning: {text}." for text in ruinous_scales(best.plain))
+    return warnings
+
+
+def _rule_advice(best: Evaluation, search: Search) -> RuleAdvice:
+    rewriter, graph = best.evaluator.rewriter, best.graph
+    refusals = {(rule, node): why for (rule, node, _), why in search.rejections.items()}
+    tried = {node: (rule, why) for (rule, node), why in (rewriter.objections | refusals).items()}
+    alike: dict[object, list[int]] = {}
+    for node, reason in sorted(best.cut.on_cpu.items()):
+        if not best.evaluator.policy.rewrite and (
+            reason.refused or reason.family == reasons.REPAIRED
+        ):
+            alike.setdefault((graph.nodes[node].op_type, reason), []).append(node)
+    left_off: dict[int, str] = {}
+    for nodes in alike.values():
+        kind: Kind = "refused" if best.cut.on_cpu[nodes[0]].refused else "wrong"
+        offers = partial(rewriter.offers, best.prepared, on_npu=graph.live, cause=(kind, ""))
+        if rule := next((rule for rule in library.RULES if offers(rule, [nodes[:1]])), None):
+            left_off |= dict.fromkeys(nodes, rule.name)
+    return RuleAdvice(tried, left_off)

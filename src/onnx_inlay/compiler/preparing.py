@@ -1,0 +1,51 @@
+"""The stage that pads a job's model and prepares it, and refuses what could never be accepted."""
+
+from collections.abc import Sequence
+
+from onnx_inlay.compiler import forecast
+from onnx_inlay.compiler.compare.status import Evidence, status
+from onnx_inlay.compiler.execution.devices import Devices, Progress
+from onnx_inlay.compiler.padding.lengths import at_several_lengths, within_bounds
+from onnx_inlay.compiler.placing import Candidate, Variant
+from onnx_inlay.compiler.prepare.prepared import Preparer
+from onnx_inlay.compiler.recipe import Recipe
+from onnx_inlay.compiler.request import Job, Request
+from onnx_inlay.compiler.search.evaluation import Evaluator
+from onnx_inlay.compiler.search.first_recipe import first_recipe, inheriting
+
+
+def prepare(
+    job: Job,
+    request: Request,
+    earlier: Sequence[Variant],
+    count: int,
+    devices: Devices,
+    progress: Progress,
+) -> Candidate:
+    """Give the model as it is, with the cures of the `earlier` ones of `count` variants."""
+    if count > 1:
+        progress(f"variant {len(earlier) + 1} of {count}", 0, 1)
+    evaluator = _padded(job, request, devices, progress)
+    recipe = first_recipe(evaluator, builds=request.builds)
+    prepared = evaluator.preparer.prepare(recipe)
+    if request.builds and evaluator.unverifiable:
+        unchecked = Evidence(unchecked=evaluator.unverifiable)
+        request.checks.require(status(unchecked, request.checks.demands))
+    elif request.builds:
+        feeds = max(len(evaluator.job.feeds), 1)
+        forecast.announce(evaluator.emulation(prepared.graph), feeds, count - len(earlier))
+    if earlier and not request.policy.quantize:
+        recipe = inheriting(recipe, prepared, earlier[-1].evaluation)
+    return Candidate(evaluator, recipe)
+
+
+def _padded(job: Job, request: Request, devices: Devices, progress: Progress) -> Evaluator:
+    if not job.sizes.bounds:
+        return Evaluator(job, request, devices, progress)
+    progress("padding", 0, 1)
+    job = at_several_lengths(job, devices.cpu)
+    preparer = Preparer(job, devices.store, devices.cpu)
+    padded = preparer.prepare(preparer.workable(Recipe(job.sizes))).graph
+    evaluator = Evaluator(within_bounds(job, padded, devices.cpu), request, devices, progress)
+    evaluator.preparer = preparer
+    return evaluator
