@@ -1,4 +1,4 @@
-"""The names that the manual shows. A later release may add to what is pinned here, and change none of it."""
+"""The names that the manual shows. A later release may add to them."""
 
 import dataclasses
 import inspect

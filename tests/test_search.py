@@ -14,7 +14,8 @@ from onnx_inlay.compiler.request import Checks, Packaging, Policy, Request
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.rewrite.rule import rule
 from onnx_inlay.compiler.search import loop
-from onnx_inlay.compiler.search.evaluation import Evaluator
+from onnx_inlay.compiler.search.evaluation import Evaluation
+from onnx_inlay.compiler.search.evaluator import Evaluator
 from onnx_inlay.report import phrases, text
 from tests.support import stock
 from tests.support.compiling import artifact_of, cpu_ops
@@ -57,7 +58,7 @@ def test_a_recipe_alone_gives_the_same_graph_and_cut_again(tmp_path):
     with open_devices(target, False, 60, 1) as devices:
         (variant,) = find_variants([job], request, devices, print)
         first = variant.evaluation
-        again = Evaluator(job, request, devices, print)(first.recipe)
+        again = Evaluation(first.recipe, Evaluator(job, request, devices, print))
         assert (again.graph.model, again.cut.partitions) == (
             first.graph.model,
             first.cut.partitions,

@@ -45,7 +45,7 @@ def check_outputs(*outputs: Path | None) -> None:
         refuse_overwriting(output)
         if _real(output) in seen:
             raise OutputError(
-                f"{output} is also another output, and would be written twice. Give each output its own path."
+                f"{output} is also another output, and would be written twice. Rename one."
             )
         seen.add(_real(output))
 

@@ -16,7 +16,8 @@ from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.recipe import Kind, Recipe
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.search import leftovers
-from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
+from onnx_inlay.compiler.search.evaluation import Evaluation
+from onnx_inlay.compiler.search.evaluator import Evaluator
 from onnx_inlay.compiler.search.finders import finders_for
 from onnx_inlay.compiler.search.issue import Issue
 from onnx_inlay.compiler.search.loop import Search

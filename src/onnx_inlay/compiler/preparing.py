@@ -1,6 +1,7 @@
 """The stage that pads a job's model and prepares it, and refuses what could never be accepted."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnx_inlay.compiler import forecast
 from onnx_inlay.compiler.compare.status import Evidence, status
@@ -10,7 +11,7 @@ from onnx_inlay.compiler.placing import Candidate, Variant
 from onnx_inlay.compiler.prepare.prepared import Preparer
 from onnx_inlay.compiler.recipe import Recipe
 from onnx_inlay.compiler.request import Job, Request
-from onnx_inlay.compiler.search.evaluation import Evaluator
+from onnx_inlay.compiler.search.evaluator import Evaluator
 from onnx_inlay.compiler.search.first_recipe import first_recipe, inheriting
 
 
@@ -46,6 +47,11 @@ def _padded(job: Job, request: Request, devices: Devices, progress: Progress) ->
     job = at_several_lengths(job, devices.cpu)
     preparer = Preparer(job, devices.store, devices.cpu)
     padded = preparer.prepare(preparer.workable(Recipe(job.sizes))).graph
+    if request.checks.effort == "thorough" and job.sizes.bounded_dims:
+        feeds = [*job.feeds[:-1], *job.size_feeds[2:], job.feeds[-1]]
+        labels = ["other sizes"] * len(job.size_feeds[2:])
+        labels = [*job.feed_labels[:-1], *labels, job.feed_labels[-1]]
+        job = replace(job, feeds=feeds, feed_labels=labels)
     evaluator = Evaluator(within_bounds(job, padded, devices.cpu), request, devices, progress)
     evaluator.preparer = preparer
     return evaluator

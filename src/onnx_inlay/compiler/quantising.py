@@ -20,7 +20,8 @@ from onnx_inlay.compiler.recipe import FLOAT, Recipe
 from onnx_inlay.compiler.request import Checks, Job
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.search import finders
-from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
+from onnx_inlay.compiler.search.evaluation import Evaluation
+from onnx_inlay.compiler.search.evaluator import Evaluator
 from onnx_inlay.compiler.search.first_recipe import inheriting
 from onnx_inlay.compiler.search.loop import Search
 from onnx_inlay.compiler.search.precision_report import precision_report
@@ -127,7 +128,7 @@ class _Quantised(AsItIs):
 
 def _float_forms(evaluator: Evaluator, recipe: Recipe) -> tuple[Evaluation, Evaluation]:
     """Give the graph to quantise, and the one that would run in float."""
-    _refuse_all_but_float32(evaluator(recipe), evaluator.job)
+    _refuse_all_but_float32(Evaluation(recipe, evaluator), evaluator.job)
     unrecorded = Repairs(Checks(), evaluator.devices.npu.target)
     fitter = evaluator.on(evaluator.devices, Checks(), library.BEFORE_QUANTISING)
     fit = Search(fitter, finders.for_fitting(fitter), unrecorded).run(recipe)

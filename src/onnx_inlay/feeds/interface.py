@@ -109,7 +109,7 @@ def check_feed(feed: Mapping[str, Any], inputs: Sequence[Input], label: str) -> 
     return checked
 
 
-def settle(
+def sizes_from(
     inputs: Sequence[Input],
     dims: Mapping[str, int | str],
     shapes: Mapping[str, Sequence[int | str]],

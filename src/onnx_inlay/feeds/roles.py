@@ -85,7 +85,7 @@ class Roles:
 
 
 def _casts_to_bool(node: NodeProto) -> bool:
-    return node.op_type == "Cast" and any(a.i == element_of("bool") for a in node.attribute)
+    return node.op_type == "Cast" and schema.attribute(node, "to") == element_of("bool")
 
 
 def scalar(tensor: TensorProto | None) -> Any:

@@ -125,7 +125,7 @@ class _Sampler:
                 if setting is not None and self._style == SEEDED:
                     return np.full(shape, setting)
             if node.op_type.startswith("Gather") and slot == 1 and (table := self._table(node)):
-                axis = next((a.i for a in node.attribute if a.name == "axis"), 0)
+                axis = schema.attribute(node, "axis", 0)
                 bounds.append(table[axis % len(table)])
         if shape and self._roles.is_position(name):
             return np.broadcast_to(np.arange(shape[-1]) % min(bounds, default=1 << 30), shape)

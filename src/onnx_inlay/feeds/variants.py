@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx_inlay.errors import InputError
-from onnx_inlay.feeds.interface import Input, Sizes, settle
+from onnx_inlay.feeds.interface import Input, Sizes, sizes_from
 from onnx_inlay.feeds.limits import check_variant_count
 from onnx_inlay.ort.sessions import Feed
 
@@ -32,10 +32,10 @@ def choices(
         fitting: list[Choice] = []
         for position, feed in enumerate(feeds):
             try:
-                _add(fitting, Choice(settle(inputs, row, shapes, [feed]), [position]))
+                _add(fitting, Choice(sizes_from(inputs, row, shapes, [feed]), [position]))
             except InputError as error:
                 misfits.setdefault(position, error)
-        for choice in fitting or [Choice(settle(inputs, row, shapes, []), [])]:
+        for choice in fitting or [Choice(sizes_from(inputs, row, shapes, []), [])]:
             _add(found, choice)
         check_variant_count(len(found))
     for position in misfits.keys() - {position for choice in found for position in choice.feeds}:

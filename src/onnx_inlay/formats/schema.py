@@ -2,7 +2,7 @@
 
 import copyreg
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,8 +15,9 @@ from onnx_inlay.formats.elements import ELEMENTS, element_of
 if TYPE_CHECKING or "onnx" in sys.modules or hasattr(sys, "frozen"):  # that has no source files
     from onnx import onnx_ml_pb2 as _generated
 else:
-    # `import onnx` takes longer than a whole cached compile, and only its generated module is
-    # needed. Protobuf hands out the same classes if `onnx` is imported later.
+    # `import onnx` would cost each child of a compile half a second, so `onnx.helper` is not
+    # used, and only the generated module is loaded. Protobuf hands out the same classes if
+    # `onnx` is imported later.
     _file = Path(find_spec("onnx").origin).with_name("onnx_ml_pb2.py")
     _generated = module_from_spec(spec_from_file_location("onnx_ml_pb2", _file))
     _generated.__spec__.loader.exec_module(_generated)
@@ -32,6 +33,15 @@ TypeProto = _generated.TypeProto
 ValueInfoProto = _generated.ValueInfoProto
 
 Shape = tuple[int | str | None, ...]
+_FIELDS: dict[int, tuple[str, Callable[[Any], Any]]] = {
+    AttributeProto.FLOAT: ("f", float),
+    AttributeProto.INT: ("i", int),
+    AttributeProto.STRING: ("s", str.encode),
+    AttributeProto.FLOATS: ("floats", lambda values: [float(value) for value in values]),
+    AttributeProto.INTS: ("ints", lambda values: [int(value) for value in values]),
+    AttributeProto.STRINGS: ("strings", lambda values: [value.encode() for value in values]),
+}
+_KINDS: dict[type, int] = {float: AttributeProto.FLOAT, str: AttributeProto.STRING}
 
 
 def _unpickled(kind: str, data: bytes) -> Any:
@@ -84,21 +94,39 @@ def shape_of(info: ValueInfoProto) -> Shape | None:
 
 
 def make_node(
-    op_type: str, inputs: Iterable[str], outputs: Iterable[str], **integers: int
+    op_type: str, inputs: Iterable[str], outputs: Iterable[str], **attributes: Any
 ) -> NodeProto:
-    node = NodeProto(op_type=op_type, input=inputs, output=outputs)
-    for name, value in integers.items():
-        node.attribute.add(name=name, i=value, type=AttributeProto.INT)
-    return node
+    made = [make_attribute(name, value) for name, value in attributes.items()]
+    return NodeProto(op_type=op_type, input=inputs, output=outputs, attribute=made)
+
+
+def make_attribute(name: str, value: Any, kind: int | None = None) -> AttributeProto:
+    """Make one of numbers or text. Without a `kind`, a list is taken to hold integers."""
+    of_integers = AttributeProto.INTS if isinstance(value, Iterable) else AttributeProto.INT
+    kind = kind or _KINDS.get(type(value), of_integers)
+    field, convert = _FIELDS[kind]
+    return AttributeProto(name=name, type=kind, **{field: convert(value)})  # type: ignore[arg-type]
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    """Give the value of a node's attribute of numbers."""
+    """Give the value of a node's attribute. An empty text or list counts as absent."""
     for each in node.attribute:
         if each.name == name:
-            kinds = {AttributeProto.INT: each.i, AttributeProto.FLOAT: each.f}
-            return kinds.get(each.type, [*each.ints, *each.floats])
+            value = attribute_value(each)
+            return default if value is None or value in ("", []) else value
     return default
+
+
+def attribute_value(given: AttributeProto) -> Any:
+    """Give a number, a text, a list of either or a tensor. Anything else gives None."""
+    if given.type not in _FIELDS:
+        return given.t if given.HasField("t") else None
+    value = getattr(given, _FIELDS[given.type][0])
+    if given.type == AttributeProto.STRINGS:
+        return [text.decode(errors="replace") for text in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, int | float) else list(value)
 
 
 def make_tensor(name: str, array: Any) -> TensorProto:

@@ -3,7 +3,7 @@
 genai pads a prompt's last chunk, so the last token of a pass is often padding.
 """
 
-from onnx_inlay.formats.schema import GraphProto, NodeProto
+from onnx_inlay.formats.schema import GraphProto, NodeProto, attribute
 from onnx_inlay.llm.dataflow import ancestors, small_integers
 
 _TOKEN_AXIS = 1
@@ -17,19 +17,15 @@ def score_every_token(graph: GraphProto, attentions: list[NodeProto]) -> None:
         node.output[0]: node.input[0]
         for node in graph.node
         if node.op_type == "Gather"
-        and _attribute(node, "axis") == [_TOKEN_AXIS]
+        and attribute(node, "axis") == _TOKEN_AXIS
         and integers.get(node.input[1]) == -1
         and node.output[0] not in before_attention
     }
     for node in graph.node:
         if node.op_type != "Unsqueeze" or node.input[0] not in last_of:
             continue
-        axes = integers.get(node.input[1]) if len(node.input) > 1 else _attribute(node, "axes")
+        axes = integers.get(node.input[1]) if len(node.input) > 1 else attribute(node, "axes")
         if axes == [_TOKEN_AXIS]:
             node.op_type = "Identity"
             node.input[:] = [last_of[node.input[0]]]
             del node.attribute[:]
-
-
-def _attribute(node: NodeProto, name: str) -> list[int] | None:
-    return next((list(each.ints) or [each.i] for each in node.attribute if each.name == name), None)

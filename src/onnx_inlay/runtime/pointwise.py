@@ -12,6 +12,7 @@ import numpy as np
 
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import FLOAT
+from onnx_inlay.formats.node_writer import NodeWriter
 from onnx_inlay.formats.schema import AttributeProto, ModelProto, NodeProto
 from onnx_inlay.runtime.routes import POINTWISE
 
@@ -52,7 +53,8 @@ class _Rewriter:
             self._readers[value.name].append(NodeProto())
         self._images: dict[str, _Image] = {}
         self._absorbed: set[str] = set()
-        self._nodes: list[NodeProto] = []
+        self._writer = NodeWriter(graph, POINTWISE)  # an error then shows that a node is ours
+        self._nodes = self._writer.nodes
 
     def rewrite(self) -> bool:
         for node in self._graph.node:
@@ -68,7 +70,9 @@ class _Rewriter:
         return bool(self._images)
 
     def _convert(self, node: NodeProto) -> bool:
-        sizes = self._sizes.get(_input(node, 1), [])[:: -1 if _setting(node, "transB").i else 1]
+        sizes = self._sizes.get(_input(node, 1), [])[
+            :: -1 if schema.attribute(node, "transB") else 1
+        ]
         if len(sizes) != 2:
             return False
         if (node.domain, node.op_type) in _PRODUCTS:
@@ -78,8 +82,8 @@ class _Rewriter:
 
     def _product(self, node: NodeProto, rows: int, columns: int) -> bool:
         """Its bias and activation come along, so that a next product finds the image as it is."""
-        activation, bias = _setting(node, "activation").s.decode(), _input(node, 2)
-        transposes_x = any(_setting(node, f"trans{x}").i for x in ("A", "BatchA", "BatchB"))
+        activation, bias = schema.attribute(node, "activation", ""), _input(node, 2)
+        transposes_x = any(schema.attribute(node, f"trans{x}") for x in ("A", "BatchA", "BatchB"))
         odd_bias = bias and self._sizes.get(bias) != [columns]
         if transposes_x or odd_bias or activation not in ("", *_ACTIVATIONS):
             return False
@@ -105,7 +109,7 @@ class _Rewriter:
         """Its own projection is the product, and MultiHeadAttention does the rest."""
         shared = "num_heads", "scale", "mask_filter_value", "unidirectional"
         others = (attribute.i for attribute in node.attribute if attribute.name not in shared)
-        uneven = len(set(_setting(node, "qkv_hidden_sizes").ints)) > 1
+        uneven = len(set(schema.attribute(node, "qkv_hidden_sizes", ()))) > 1
         mask, has_cache = _input(node, 3), _input(node, 4) or any(node.output[1:])
         if uneven or has_cache or any(others) or (mask and not self._is_padding_mask(mask)):
             return False
@@ -129,7 +133,7 @@ class _Rewriter:
 
     def _convolved(self, node: NodeProto, rows: int, columns: int, bias: str) -> _Image:
         x, weight = node.input[0], self._scaled(node.input[1], node, "alpha")
-        if not _setting(node, "transB").i:
+        if not schema.attribute(node, "transB"):
             weight = self._add("Transpose", weight)
         if x not in self._images:  # the NCHWc pass absorbs this Transpose, and the one after
             pixels = self._transposed(self._add("Reshape", x, [1, 1, -1, rows]), [0, 3, 1, 2])
@@ -153,20 +157,15 @@ class _Rewriter:
         return self._add("Transpose", x, like=NodeProto(attribute=[perm]))
 
     def _scaled(self, name: str, node: NodeProto, factor: str) -> str:
-        value = next((attribute.f for attribute in node.attribute if attribute.name == factor), 1)
+        value = schema.attribute(node, factor, 1)
         return name if value == 1 else self._add("Mul", name, np.float32(value))
 
     def _add(
-        self, op_type: str, *inputs: Any, like: NodeProto | None = None, **integers: int
+        self, op_type: str, *inputs: Any, like: NodeProto | None = None, **integers: Any
     ) -> str:
         """Inputs that are not names become constants. `like` gives a domain and attributes."""
-        output = f"{POINTWISE}{len(self._nodes)}"
-        names = [x if isinstance(x, str) else f"{output}_{n}" for n, x in enumerate(inputs)]
-        for name, value in zip(names, inputs, strict=True):
-            if not isinstance(value, str):
-                self._graph.initializer.append(schema.make_tensor(name, np.asarray(value)))
-        self._nodes.append(node := schema.make_node(op_type, names, [output], **integers))
-        node.name = output  # an error then shows that it is ours
+        output = self._writer.op(op_type, *inputs, **integers)
+        node = self._nodes[-1]
         if like is not None:
             node.domain = like.domain
             node.attribute.extend(like.attribute)
@@ -175,7 +174,3 @@ class _Rewriter:
 
 def _input(node: NodeProto, slot: int) -> str:
     return str(node.input[slot]) if slot < len(node.input) else ""
-
-
-def _setting(node: NodeProto, name: str) -> AttributeProto:
-    return next((found for found in node.attribute if found.name == name), AttributeProto())

@@ -5,15 +5,15 @@ noise model strays shows how far a right NPU may.
 """
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.costs import contracts
 from onnx_inlay.compiler.ir.graph import Graph
-from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import FLOAT, element_of
+from onnx_inlay.formats.node_writer import NodeWriter
 from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
 from onnx_inlay.targets.protocol import Arithmetic
 
@@ -67,13 +67,15 @@ class NoiseModel(NamedTuple):
             for slot, name in enumerate(node.output):
                 if name and not graph.is_constant(name):
                     node.output[slot] = disturber.written(name, node)
+        noisy.graph.node.extend(disturber.writer.nodes)
         return noisy
 
 
 class _Disturber:
     def __init__(self, facts: NoiseModel, model: GraphProto, noise: Noise) -> None:
         self._graph, self._arithmetic, self._fused, self._measured = facts
-        self._model, self._noise = model, noise
+        self._noise, self.writer = noise, NodeWriter(model, "inlay_noise/", np.float32)
+        self._op = self.writer.op
         self._entered: dict[str, str] = {}
 
     def entering(self, name: str, real: str, reader: NodeProto) -> str:
@@ -99,7 +101,7 @@ class _Disturber:
             result = self._stepped(exact, name)
         else:
             return name
-        self._model.node.append(schema.make_node("Cast", [result], [name], to=value.element))
+        self._op("Cast", result, output=name, to=value.element)
         return exact
 
     def _rounded(self, x: str) -> str:
@@ -161,14 +163,3 @@ class _Disturber:
 
     def _clipped(self, x: str, low: float, high: float) -> str:
         return self._op("Min", self._op("Max", x, low), high)
-
-    def _op(self, op_type: str, *operands: Any, **attributes: int) -> str:
-        inputs = [item if isinstance(item, str) else self._number(item) for item in operands]
-        output = f"inlay_noise_{len(self._model.node)}"
-        self._model.node.append(schema.make_node(op_type, inputs, [output], **attributes))
-        return output
-
-    def _number(self, value: float) -> str:
-        name = f"inlay_number_{len(self._model.initializer)}"
-        self._model.initializer.add(name=name, data_type=FLOAT, float_data=[value])
-        return name

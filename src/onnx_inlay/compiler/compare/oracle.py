@@ -10,7 +10,7 @@ from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.runs import feeds_digest
 from onnx_inlay.compiler.ir.graph import is_random
 from onnx_inlay.compiler.request import Job
-from onnx_inlay.formats.schema import all_graphs
+from onnx_inlay.formats import schema
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
 
@@ -21,13 +21,9 @@ _MOST_REMEMBERED = 8
 class Oracle:
     def __init__(self, job: Job, cpu: Cpu) -> None:
         self.name, self._job, self._cpu = job.source.name, job, cpu
-        nodes = [node for graph in all_graphs(job.model.graph) for node in graph.node]
+        nodes = [node for graph in schema.all_graphs(job.model.graph) for node in graph.node]
         nodes += (node for function in job.model.functions for node in function.node)
-        self.rounds_inputs = any(
-            attribute.name == "accuracy_level" and attribute.i > 1
-            for node in nodes
-            for attribute in node.attribute
-        )
+        self.rounds_inputs = any(schema.attribute(n, "accuracy_level", 0) > 1 for n in nodes)
         self.has_random_nodes = any(map(is_random, nodes))
         self._known: dict[tuple[str, bool, bool], list[Feed]] = {}
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.formats import schema
 from onnx_inlay.ort.sessions import Feed
 
 _ROUND: dict[str, Any] = {
@@ -81,7 +82,7 @@ def acceptable(
 def _axis(graph: Graph, node: int) -> int:
     proto = graph.nodes[node]
     default = -1 if proto.op_type == "TopK" else 0
-    return next((attribute.i for attribute in proto.attribute if attribute.name == "axis"), default)
+    return int(schema.attribute(proto, "axis", default))
 
 
 def _ranked_alike(x: Any, slack: Any, axis: int, pair: tuple[Any, Any]) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph, Value
+from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import NodeProto
 
 _ABSENT = Value("", None)
@@ -38,7 +39,7 @@ def _products(node: NodeProto, inputs: Sequence[Value], outputs: Sequence[Value]
     """Zero for an op that sums none."""
     op_type, first, result = node.op_type, inputs[0], outputs[0]
     if op_type == "Einsum":
-        return _einsum(node.attribute[0].s.decode(errors="replace"), inputs)
+        return _einsum(schema.attribute(node, "equation", ""), inputs)
     if op_type in ("DFT", "STFT"):  # as a fast transform
         return result.elements * max(first.dims + result.dims).bit_length()
     if "Attention" in op_type:
@@ -47,7 +48,7 @@ def _products(node: NodeProto, inputs: Sequence[Value], outputs: Sequence[Value]
         return 0
     weights = inputs[3] if op_type.startswith("QLinear") and len(inputs) > 3 else inputs[1]
     if "MatMul" in op_type:
-        is_transposed = any(a.name == "transA" and a.i for a in node.attribute)
+        is_transposed = schema.attribute(node, "transA")
         return result.elements * first.dims[-2:][0 if is_transposed else -1]
     if op_type.endswith("Gemm"):  # whichever way the first operand is transposed
         return first.elements * (result.dims or [1])[-1]

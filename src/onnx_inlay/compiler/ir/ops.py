@@ -71,3 +71,14 @@ UNDERFLOWING = family("Exp Sigmoid Softmax Softplus")
 """An input of ordinary size gives them a result too small for narrow floats."""
 EXTENDS = family("Attention Concat GroupQueryAttention MultiHeadAttention ScatterND TensorScatter")
 """They can add new entries to a cache."""
+SCALES_WITH_FIRST = REARRANGES | family(
+    """
+    Abs AveragePool Cast CumSum GlobalAveragePool GlobalMaxPool LeakyRelu MaxPool Neg PRelu ReduceL1
+    ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Relu Resize
+    """
+)
+"""Scaling their first input scales their result alike."""
+SCALES_WITH_ALL = COMPARISONS | family("Add Clip Concat Max Mean Min Pad Sub Sum Where")
+"""The same, if all of their float inputs are scaled."""
+CARRIES_A_MASK = REARRANGES | family("Add Cast Concat Div Max Min Mul Sub Where")
+"""A huge or infinite fill comes through them as one."""

@@ -14,7 +14,7 @@ from onnx_inlay.compiler.rewrite.errors import TooCostlyError, UnfitError, requi
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS, FLOAT, element_of
-from onnx_inlay.formats.schema import AttributeProto, ModelProto, NodeProto, TensorProto
+from onnx_inlay.formats.schema import ModelProto, NodeProto, TensorProto
 from onnx_inlay.targets.protocol import Target
 
 _MOST_ELEMENTS = 1 << 22
@@ -117,7 +117,7 @@ class Builder:
                 continue
             if name in op_schema.attributes:
                 kind = int(op_schema.attributes[name].type)
-                node.attribute.append(operators.make_attribute(name, kind, value))
+                node.attribute.append(schema.make_attribute(name, value, kind))
             elif name in formals:
                 operands += [None] * (formals.index(name) + 1 - len(operands))
                 operands[formals.index(name)] = value
@@ -132,7 +132,7 @@ class Builder:
         for name, value in changes.items():
             if value is not None:
                 kind = int(old.schema.attributes[name].type)
-                node.attribute.append(operators.make_attribute(name, kind, value))
+                node.attribute.append(schema.make_attribute(name, value, kind))
         given = [self.tensor(name) if name else None for name in old.proto.input]
         operands = [inputs.get(tensor, tensor) if tensor else None for tensor in given]
         results = self.add(node, operands, len(old.proto.output))
@@ -165,9 +165,7 @@ class Builder:
         for name, value in changes.items():
             kept = [attribute for attribute in node.attribute if attribute.name != name]
             del node.attribute[:]
-            node.attribute.extend(
-                [*kept, operators.make_attribute(name, AttributeProto.INT, value)]
-            )
+            node.attribute.extend([*kept, schema.make_attribute(name, value)])
         like_data = old.typed_as(old.x)
         for tensor in dict.fromkeys(old.inputs[1:]):
             array = tensor.value.astype(np.float32) if tensor in like_data else tensor.value

@@ -11,7 +11,6 @@ from onnx_inlay.compiler.rewrite.views import Tensor
 
 _PRODUCT, MODERATE = 1e12, 1e20
 """Both are far above any score, and far below the lowest float."""
-_FOLLOWED = ops.REARRANGES | ops.family("Add Cast Concat Div Max Min Mul Sub Where")
 
 
 class Finite(NamedTuple):
@@ -34,7 +33,7 @@ def finite(x: Tensor, depth: int = 16) -> Finite:
         return Finite(None, 1)
     if maker and contracts(op.graph, maker.index):
         return Finite(None, _PRODUCT)
-    if not (maker and depth and maker.op_type in _FOLLOWED):
+    if not (maker and depth and maker.op_type in ops.CARRIES_A_MASK):
         return Finite(None, math.inf)
     data = {"Where": maker.inputs[1:]}.get(maker.op_type, maker.inputs)
     data = data[:1] if maker.op_type in ops.REARRANGES else data

@@ -19,15 +19,6 @@ from onnx_inlay.formats.schema import AttributeProto, ModelProto
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import literal_options
 
-_FIELDS = {
-    AttributeProto.FLOAT: ("f", float),
-    AttributeProto.INT: ("i", int),
-    AttributeProto.STRING: ("s", str.encode),
-    AttributeProto.FLOATS: ("floats", lambda values: [float(value) for value in values]),
-    AttributeProto.INTS: ("ints", lambda values: [int(value) for value in values]),
-    AttributeProto.STRINGS: ("strings", lambda values: [value.encode() for value in values]),
-}
-
 
 def schema_of(domain: str, op_type: str, opsets: Mapping[str, int]) -> Any:
     versions = _schemas().get((domain, op_type), ())
@@ -37,26 +28,11 @@ def schema_of(domain: str, op_type: str, opsets: Mapping[str, int]) -> Any:
     return max(known, key=lambda found: found.since_version)
 
 
-def make_attribute(name: str, kind: int, value: Any) -> AttributeProto:
-    field, convert = _FIELDS[kind]  # type: ignore[index]
-    return AttributeProto(name=name, type=kind, **{field: convert(value)})  # type: ignore[arg-type, operator]
-
-
-def attribute_value(attribute: AttributeProto) -> Any:
-    if attribute.type not in _FIELDS:
-        return attribute.t if attribute.HasField("t") else None
-    value = getattr(attribute, _FIELDS[attribute.type][0])
-    if attribute.type == AttributeProto.STRINGS:
-        return [text.decode() for text in value]
-    if isinstance(value, bytes):
-        return value.decode()
-    return value if isinstance(value, int | float) else list(value)
-
-
 def default_value(op_schema: Any, name: str) -> Any:
     if name not in op_schema.attributes:
         return None
-    return attribute_value(AttributeProto.FromString(op_schema.attributes[name]._default_value))
+    stored = AttributeProto.FromString(op_schema.attributes[name]._default_value)
+    return schema.attribute_value(stored)
 
 
 @lru_cache(maxsize=4096)  # the copies of a pattern ask the same questions

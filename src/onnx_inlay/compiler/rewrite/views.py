@@ -10,6 +10,7 @@ import numpy as np
 from onnx_inlay.compiler.ir.graph import Graph, Value
 from onnx_inlay.compiler.rewrite import operators
 from onnx_inlay.compiler.rewrite.errors import UnfitError, require
+from onnx_inlay.formats import schema
 
 
 class Maker(Protocol):
@@ -154,7 +155,7 @@ class Node:
         """An attribute or a constant input: opsets differ in which of the two a setting is."""
         for attribute in self.proto.attribute:
             if attribute.name == name:
-                return operators.attribute_value(attribute)
+                return schema.attribute_value(attribute)
         if (tensor := self.input(name)) is not None:
             return tensor.value.tolist() if tensor.size else default
         specified = operators.default_value(self.schema, name)
@@ -162,4 +163,4 @@ class Node:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {given.name: operators.attribute_value(given) for given in self.proto.attribute}
+        return {given.name: schema.attribute_value(given) for given in self.proto.attribute}

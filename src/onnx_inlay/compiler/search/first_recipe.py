@@ -9,7 +9,8 @@ from onnx_inlay.compiler.emit.assembly import refuse_to_embed
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Decision, Move, Recipe, Rewrite
-from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
+from onnx_inlay.compiler.search.evaluation import Evaluation
+from onnx_inlay.compiler.search.evaluator import Evaluator
 from onnx_inlay.errors import InputError, ModelError, VerificationError
 
 

@@ -11,7 +11,8 @@ from itertools import chain
 
 from onnx_inlay.compiler.recipe import Decision, Kind, Recipe, Rewrite
 from onnx_inlay.compiler.search import finders
-from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
+from onnx_inlay.compiler.search.evaluation import Evaluation
+from onnx_inlay.compiler.search.evaluator import Evaluator
 from onnx_inlay.compiler.search.finders import Finder
 from onnx_inlay.compiler.search.issue import Issue, Price
 from onnx_inlay.compiler.search.proposers import PROPOSERS, Proposer
@@ -25,8 +26,8 @@ _MOST_BISECTIONS = 200
 class Search:
     """It ends because each cure adds a decision, or takes back a rewrite for good."""
 
-    def __init__(self, evaluate: Evaluator, steps: Sequence[Finder], repairs: Repairs) -> None:
-        self._evaluate, self._finders, self._repairs = evaluate, steps, repairs
+    def __init__(self, evaluator: Evaluator, steps: Sequence[Finder], repairs: Repairs) -> None:
+        self._evaluator, self._finders, self._repairs = evaluator, steps, repairs
         self._bisections = _MOST_BISECTIONS
         self._given_up: set[tuple[Finder, str | None, str]] = set()
         self.rejections: dict[tuple[str, str, Kind], str] = {}
@@ -35,9 +36,9 @@ class Search:
         """The issues that no cure was worth."""
 
     def run(self, recipe: Recipe) -> Evaluation:
-        return self._settle(self._evaluate(recipe), self._finders)
+        return self._cure_all(Evaluation(recipe, self._evaluator), self._finders)
 
-    def _settle(self, current: Evaluation, steps: Sequence[Finder]) -> Evaluation:
+    def _cure_all(self, current: Evaluation, steps: Sequence[Finder]) -> Evaluation:
         """Cure what these finders find. Any change sends it back to the first."""
         index = 0
         while index < len(steps):
@@ -47,8 +48,8 @@ class Search:
                 if self._is_open(issue, steps[index], handled):
                     revised, issue = self._treat(revised, issue, steps[index])
                     handled.update(issue.nodes)
-            is_settled = revised is current and rejected == len(self.rejections)
-            index = index + 1 if is_settled else 0
+            is_cure_alld = revised is current and rejected == len(self.rejections)
+            index = index + 1 if is_cure_alld else 0
             if steps is self._finders:
                 self._repairs.announce(current, revised)
             current = revised
@@ -100,7 +101,7 @@ class Search:
             if recipe == current.recipe:
                 continue
             self._reject(current.recipe.since(recipe), issue.evidence)  # what it takes back
-            trial = self._settle(self._evaluate(recipe), earlier)
+            trial = self._cure_all(Evaluation(recipe, self._evaluator), earlier)
             if best and trial.cost >= best.cost:
                 continue
             if _price(current, trial) > issue.worth:
@@ -115,12 +116,12 @@ class Search:
 
     def _fastest_first(self, current: Evaluation, recipes: Iterable[Recipe]) -> Iterable[Recipe]:
         """Of cures that cost the same, the first that works is kept."""
-        if not self._evaluate.tunes or len(recipes := list(recipes)) < 2:
+        if not self._evaluator.tunes or len(recipes := list(recipes)) < 2:
             return recipes
 
         def added_time(recipe: Recipe) -> float:
             new = [each for each in recipe.since(current.recipe) if isinstance(each, Rewrite)]
-            return sum(found.added for found in self._evaluate.times(new))
+            return sum(found.added for found in self._evaluator.times(new))
 
         return sorted(recipes, key=added_time)
 

@@ -19,7 +19,8 @@ from onnx_inlay.compiler.quantize.layers import layers, shares_of_time
 from onnx_inlay.compiler.quantize.quantiser import Quantiser
 from onnx_inlay.compiler.recipe import FLOAT, Precisions
 from onnx_inlay.compiler.request import Checks
-from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
+from onnx_inlay.compiler.search.evaluation import Evaluation
+from onnx_inlay.compiler.search.evaluator import Evaluator
 from onnx_inlay.compiler.search.finders import SURVEYING
 from onnx_inlay.compiler.search.loop import Search
 from onnx_inlay.compiler.search.repairs import Repairs

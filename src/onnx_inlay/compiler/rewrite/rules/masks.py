@@ -13,7 +13,7 @@ from onnx_inlay.compiler.rewrite.rule import Replacement, rule
 from onnx_inlay.compiler.rewrite.shapes import cast
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 
-_CARRIES_A_MASK = ops.REARRANGES | ops.family("Add Cast Concat Div Gemm Max Min Mul Sub Where")
+_CARRIES_A_MASK = ops.CARRIES_A_MASK | {"Gemm"}
 
 
 @rule(" ".join(_CARRIES_A_MASK), exact=False, for_range=True)

@@ -15,15 +15,6 @@ from onnx_inlay.compiler.rewrite.errors import require
 from onnx_inlay.compiler.rewrite.rule import Replacement, rule
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 
-_IN_FIRST = ops.REARRANGES | ops.family(
-    """
-    Abs AveragePool Cast CumSum GlobalAveragePool GlobalMaxPool LeakyRelu MaxPool Neg PRelu ReduceL1
-    ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum Relu Resize
-    """
-)
-"""Scaling their first input scales their result alike."""
-_IN_ALL = ops.COMPARISONS | ops.family("Add Clip Concat Max Mean Min Pad Sub Sum Where")
-"""The same, if all of their float inputs are scaled."""
 _PRODUCTS = {"Mul": 1, "MatMul": 1, "Gemm": 1, "Conv": 1, "ConvTranspose": 1, "Div": -1}
 """With the power of their second input."""
 _POWERS = {"Sqrt": 0.5, "Reciprocal": -1, "ReduceSumSquare": 2}
@@ -95,7 +86,11 @@ class _Region:
                 self.results[old] = new
 
     def _linear(self, node: Node) -> tuple[list[Tensor], float]:
-        data = [node.x] if node.op_type in _IN_FIRST else [x for x in node.inputs if x.is_float]
+        data = (
+            [node.x]
+            if node.op_type in ops.SCALES_WITH_FIRST
+            else [x for x in node.inputs if x.is_float]
+        )
         present = [self._as_carried(x).exponent for x in data if not x.is_constant]
         exponent = max([*present, self.exponent(node.y) or -math.inf])
         return self._op.copy(node, {x: self._at(x, exponent) for x in data}), exponent
@@ -128,7 +123,7 @@ class _Region:
         return self._op.copy(node, inputs), natural
 
     def _allows_a_scale(self, node: Node) -> bool:
-        known = (_IN_FIRST, _IN_ALL, _PRODUCTS, _SCALE_FREE)
+        known = (ops.SCALES_WITH_FIRST, ops.SCALES_WITH_ALL, _PRODUCTS, _SCALE_FREE)
         if node.index not in self._op.context.on_npu:
             return False
         if node.op_type == "Cast":

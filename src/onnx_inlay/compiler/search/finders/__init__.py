@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from onnx_inlay.compiler.search.evaluation import Evaluation, Evaluator
+from onnx_inlay.compiler.search.evaluation import Evaluation
+from onnx_inlay.compiler.search.evaluator import Evaluator
 from onnx_inlay.compiler.search.finders import (
     accuracy,
     faults,

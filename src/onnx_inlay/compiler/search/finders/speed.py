@@ -67,7 +67,7 @@ def vain_tuning(evaluation: Evaluation) -> Iterator[Issue]:
         by_rule.setdefault(rewrite.rule, []).append(rewrite)
 
     def time_without(rewrites: Sequence[Rewrite]) -> float:
-        return evaluation.evaluator(evaluation.recipe.without(rewrites)).time or math.inf
+        return evaluation.without(rewrites).time or math.inf
 
     if by_rule and (evaluation.time or 0) > (evaluation.untuned.time or math.inf):
         worst = min(by_rule.values(), key=time_without)
