@@ -16,6 +16,7 @@ from onnx_inlay.compiler.placing import Candidate, Variant
 from onnx_inlay.compiler.quantize import operands
 from onnx_inlay.compiler.quantize.calibration import calibrate
 from onnx_inlay.compiler.quantize.quantiser import Quantiser
+from onnx_inlay.compiler.quantize.scored_feeds import scored_feeds
 from onnx_inlay.compiler.recipe import FLOAT, Recipe
 from onnx_inlay.compiler.request import Checks, Job
 from onnx_inlay.compiler.rewrite import library
@@ -155,16 +156,19 @@ def _calibrated(fit: Evaluation, evaluator: Evaluator) -> Quantiser:
     pinned = {node for pin in fit.pins for node in graph.named(pin.nodes)}
     nodes = [node for node in operands.quantisable(graph) if node in fit.cut.on_npu - pinned]
     progress = partial(evaluator.progress, "calibrating")
-    job = evaluator.job
-    extremes = job.feeds[-3:] if job.sizes.bounded_dims else ()  # the shortest to the longest
-    samples = [each.read for each in job.samples]
-    samples += (partial(dict, feed) for feed in extremes)
     try:
-        found = calibrate(graph, nodes, samples, devices.cpu, progress)
+        found = calibrate(fit.facts, evaluator.job, nodes, devices.cpu, progress)
     except ChildError as error:
         raise InputError(
             f"{evaluator.job.source.name} fails on the CPU with one of the feeds: "
             f"{plain_message(error)}. Give inputs that it accepts."
         ) from None
+    baseline = evaluator.baseline
+    assert isinstance(baseline.samples, Samples)
+    if (scored := scored_feeds(baseline.samples, evaluator.job, found)) is not baseline.samples:
+        with contextlib.suppress(ChildError):  # the source may refuse such a feed
+            baseline.oracle.answers(scored.feeds)
+            baseline.samples = scored
+            baseline.reference.cache_clear()
     evaluator.progress("rounding the weights", 0, 1)
     return Quantiser(fit.prepared, nodes, found, devices)

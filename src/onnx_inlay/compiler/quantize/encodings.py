@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx_inlay.compiler.analysis.intervals import Interval
-from onnx_inlay.compiler.quantize.calibration import Spread
+from onnx_inlay.compiler.quantize.spreads import SHARES, Spread
 
 _HEADROOM = 2
 """For feeds that pass the samples' range. It costs one bit, which 16 can spare."""
-_SHARES = np.geomspace(1, 1 / 32, 61)
-"""Of an end of the range, at which it may be cut."""
 _NARROWEST = 1e-6
 """Targets multiply scales in fixed point, which fails for a range of next to nothing."""
 
@@ -68,8 +66,10 @@ def for_activation(
     if spread.low > spread.high:
         return covering(Interval(-1, 1), bits)
     low, high = np.clip([spread.low, spread.high], *needed)
-    if math.isfinite(needed.low) and spread.has_minus_infinity:
+    if spread.with_fills.low < needed.low:
         low = needed.low
+    if spread.with_fills.high > needed.high:
+        high = needed.high
     is_masked = low < 0 and low == needed.low and math.isinf(needed.high)
     room = Interval(min(low, 0) * _HEADROOM, max(high, 0) * _HEADROOM)
     room = room.within(needed).within(possible)
@@ -80,8 +80,9 @@ def for_activation(
     if not may_cut:
         return covering(Interval(low, high), bits)
     values, counts = spread.histogram
-    lows = np.array([low]) if is_masked else min(low, 0) * _SHARES
-    return covering(_least_error(values.clip(low, high), counts, lows, high * _SHARES, bits), bits)
+    lows = np.array([low]) if is_masked else min(low, 0) * SHARES
+    best = _least_error(values.clip(low, high), counts, lows, high * SHARES, bits)
+    return covering(best.hull(spread.uncut.within((low, high))), bits)
 
 
 def _for_integers(low: float, high: float, bits: int) -> Encoding | None:

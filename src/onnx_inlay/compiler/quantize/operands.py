@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from onnx_inlay.compiler.ir import ops
-from onnx_inlay.compiler.ir.costs import total_macs
+from onnx_inlay.compiler.ir.costs import contracts, total_macs
 from onnx_inlay.compiler.ir.graph import Graph, is_random
 from onnx_inlay.compiler.prepare.weights import stored_bytes
 from onnx_inlay.formats import schema
@@ -72,22 +72,29 @@ def channel_axis(graph: Graph, index: int) -> int:
 
 
 def constant(graph: Graph, name: str) -> Any:
-    """A float initializer's array. A stored one is mapped, and not read."""
+    """An initializer's array. A stored one is mapped, and not read."""
     tensor = graph.initializers[name]
     if not tensor.external_data:
         return schema.array_of(tensor)
-    return np.frombuffer(stored_bytes(tensor, graph.folder), np.float32).reshape(tensor.dims)
+    stored = stored_bytes(tensor, graph.folder)
+    return np.frombuffer(stored, graph.values[name].dtype).reshape(tensor.dims)
 
 
 def delicate_nodes(graph: Graph) -> set[int]:
     """Light preludes to an angle or an index, where an error of one step is a wrong answer."""
     found, everything = set[int](), total_macs(graph, graph.live)
+
+    def float_makers(node: int) -> list[int]:
+        floats = (name for name in graph.reads[node] if graph.values[name].is_float)
+        return [graph.producer[name] for name in floats if name in graph.producer]
+
     for index in graph.live:
         op_type, result = graph.nodes[index].op_type, graph.values[graph.writes[index][0]]
         makes_integers = op_type == "Cast" and result.dtype.kind in "iu"
         takes_floats = any(graph.values[name].is_float for name in graph.reads[index])
         if takes_floats and (op_type in ops.PERIODIC | ops.ROUNDINGS or makes_integers):
-            prelude = graph.reach([index], graph.predecessors)
-            if total_macs(graph, prelude) < _SLIGHT * everything:
+            prelude = graph.reach([index], float_makers)
+            is_slight = total_macs(graph, prelude) < _SLIGHT * everything
+            if is_slight or not any(contracts(graph, node) for node in prelude):
                 found |= prelude
     return found

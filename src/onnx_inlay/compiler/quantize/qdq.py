@@ -9,7 +9,7 @@ from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE, Graph, Value
 from onnx_inlay.compiler.ir.order import keep_nodes, tidy
 from onnx_inlay.compiler.quantize import operands
 from onnx_inlay.compiler.quantize.encodings import Encoding
-from onnx_inlay.compiler.quantize.weights import Stored
+from onnx_inlay.compiler.quantize.weights import LARGEST_BIAS, Stored
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS, FLOAT
 from onnx_inlay.formats.schema import ModelProto, NodeProto, TensorProto
@@ -18,7 +18,8 @@ from onnx_inlay.storage.stamps import digest
 _CONTRIB = "com.microsoft"
 _FIRST_OPSET = {4: 21, 8: 13, 16: 21, 32: 13}
 """By bits, where ONNX's own Q and DQ take them by channel. ONNX Runtime's own do in any opset."""
-_LARGEST_BIAS = 2**31 - 2**8
+_BIAS_TOLERANCE = 1.5
+"""Times `LARGEST_BIAS`. It leaves room for the sum, and for a nudge to the weight's scales."""
 
 
 class Layout(NamedTuple):
@@ -92,11 +93,15 @@ class _Writer:
             name, alias = node.input[slot], f"{node.name}/input{slot}"
             if role == "activation":
                 integers = self._as_integers(name, layout.activations[slot], slot in layout.signed)
+                if not slot:
+                    integers = self._with_room_for_the_bias(index, layout, integers)
                 node.input[slot] = self._read(integers, alias)
                 scales[slot], shared = integers.encoding.scale, shared or integers.encoding
             elif role == "bias":
-                shift = layout.constants[1].shift if 1 in layout.constants else 0
-                node.input[slot] = self._bias(name, shift, scales[0] * scales[1], alias)
+                bias, steps = self._corrected_bias(index, layout), scales[0] * scales.get(1, 1)
+                if node.op_type not in operands.PRODUCTS:  # a norm adds its bias in any scale
+                    steps = max(steps, abs(bias).max() / LARGEST_BIAS)
+                node.input[slot] = self._bias(bias, steps, alias)
             else:
                 stored = layout.constants[slot]
                 if role == "weight":
@@ -113,6 +118,31 @@ class _Writer:
                 node.output[slot] = self._like(f"{name}/float", name)
                 self._written[name] = self._quantise(node.output[slot], (keeps and shared) or own)
                 self._read(self._written[name], name)  # for an output or a subgraph
+
+    def _corrected_bias(self, index: int, layout: Layout) -> Any:
+        """Give a node's bias, less the mean error of its rounded weight."""
+        bias = operands.constant(self._graph, self._graph.nodes[index].input[2])
+        return bias.astype(np.float64) - (layout.constants[1].shift if 1 in layout.constants else 0)
+
+    def _with_room_for_the_bias(self, index: int, layout: Layout, data: _Integers) -> _Integers:
+        """Make a product's first input coarser, if its bias would not fit the scale of the sum.
+
+        A weight is rounded with such room, so this is mostly for a product of two activations.
+        """
+        node, roles = self._graph.nodes[index], operands.roles(self._graph, index)
+        if node.op_type not in operands.PRODUCTS or roles.get(2) != "bias":
+            return data
+        if 1 in layout.constants:
+            scales = layout.constants[1].scales
+        else:
+            factor = self._as_integers(node.input[1], layout.activations[1], 1 in layout.signed)
+            scales = factor.encoding.scale
+        steps = self._corrected_bias(index, layout) / (data.encoding.scale * scales)
+        excess = float(np.max(abs(steps), where=np.isfinite(steps), initial=0)) / LARGEST_BIAS
+        if excess <= _BIAS_TOLERANCE:
+            return data
+        coarser = data.encoding._replace(scale=float(np.float32(data.encoding.scale * excess)))
+        return self._quantise(self._read(data, f"{node.name}/for_bias"), coarser)
 
     def _exactly_held(self, weight: Stored, ratio: float) -> Stored:
         """Nudge its scales so that the target need not round its multipliers.
@@ -160,11 +190,10 @@ class _Writer:
         axes = {"axis": axis} if by_channel else {}
         return self._node(DEQUANTISE, tensor.name, alias, result, element.bits, **axes)
 
-    def _bias(self, name: str, shift: Any, scales: Any, alias: str) -> str:
-        """It is added to the sum of products, so it has that sum's scale."""
-        bias = operands.constant(self._graph, name).astype(np.float64) - shift
-        scales = np.array(scales, np.float32)
-        steps = np.rint(bias / scales).clip(-_LARGEST_BIAS, _LARGEST_BIAS).astype(np.int32)
+    def _bias(self, bias: Any, scales: Any, alias: str) -> str:
+        """A product's is added to its sum, so it has that sum's scale."""
+        scales, most = np.array(scales, np.float32), _BIAS_TOLERANCE * LARGEST_BIAS
+        steps = np.rint(np.nan_to_num(bias / scales, posinf=most, neginf=-most)).astype(np.int32)
         self._tensor(source := f"{alias}/int32", steps)
         self._tensor(f"{alias}/scale", scales)
         self._tensor(f"{alias}/zero_point", np.zeros(scales.shape, np.int32))

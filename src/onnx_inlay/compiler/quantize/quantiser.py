@@ -1,14 +1,11 @@
 """From precisions to a QDQ graph, in forms that the target takes."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
-
-from onnx_inlay.compiler.analysis.intervals import Interval, intervals
+from onnx_inlay.compiler.analysis.intervals import Interval
 from onnx_inlay.compiler.execution.devices import Devices
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph
@@ -27,6 +24,8 @@ _DWARFED = 16
 """A part of a Concat whose range is this much smaller than the whole's loses four bits."""
 _LEAST_STEPS = 16
 """In such a part's root mean square, which leaves it 35 dB."""
+_WIDEST_SWING = 2**8
+"""A value that shrinks by more than this has fewer than 8 of its 16 bits left."""
 _DECIDING = ops.RANKINGS | ops.family("LogSoftmax Softmax")
 """Their inputs' extremes matter most."""
 
@@ -55,11 +54,14 @@ class Quantiser:
         self._spreads, self.nodes = found.spreads, nodes
         self._weights = Weights(fit.graph, found.moments, devices)
         self._useful = {bits: UsefulRanges(fit.graph, found.spreads, bits) for bits in (8, 16)}
-        self._possible = intervals(fit.graph, {})
+        self._possible = found.possible
         self._encoding = cache(self._choose_encoding)
         self._taken: dict[str, dict[int, _Form]] = {}
-        self.joins = dict(self._joins())
-        """The least precision of the nodes that hold very different ranges in one tensor."""
+        self._least: dict[int, str] = {}
+        """The least precision of the nodes that hold very different sizes in one tensor."""
+        for node, precision in (*self._joins(), *self._swinging(found.swings)):
+            if self._least.get(node) != FLOAT:
+                self._least[node] = precision
 
     def prepared(self, precisions: Precisions) -> Prepared:
         """Q and DQ nodes stand for none of the user's."""
@@ -72,7 +74,7 @@ class Quantiser:
         )
 
     def precision_of(self, node: int, precisions: Precisions) -> str:
-        asked, least = precisions.of(self._graph.nodes[node].name), self.joins.get(node)
+        asked, least = precisions.of(self._graph.nodes[node].name), self._least.get(node)
         return least if least and (least == FLOAT or asked == "w8a8") else asked
 
     def _forms_taken(self, precision: str) -> Mapping[int, _Form]:
@@ -184,7 +186,13 @@ class Quantiser:
                 part for part in parts if 0 < part.peak < self._spreads[result].peak / _DWARFED
             ]
             if parts and (readers.isdisjoint(operands.PRODUCTS) or graph.outputs & held):
-                histograms = (part.histogram for part in parts)
-                size = min(math.sqrt(np.average(x * x, weights=n)) for x, n in histograms)
+                size = min(part.size for part in parts)
                 is_enough = size > _LEAST_STEPS * self._encoding(result, 16).scale
                 yield from ((graph.producer[v], "w8a16" if is_enough else FLOAT) for v in held)
+
+    def _swinging(self, swings: Mapping[str, float]) -> Iterator[tuple[int, str]]:
+        """Widen the nodes around each sum or factor whose size follows the length."""
+        may_float = self._devices.npu.computes_floats()
+        for name, swing in swings.items():
+            precision = FLOAT if may_float and swing > _WIDEST_SWING else "w8a16"
+            yield from ((node, precision) for node in self._graph.touching(name))

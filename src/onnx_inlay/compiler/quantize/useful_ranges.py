@@ -13,7 +13,8 @@ from onnx_inlay.compiler.analysis.intervals import Interval
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.quantize import operands
-from onnx_inlay.compiler.quantize.calibration import Spread
+from onnx_inlay.compiler.quantize.spreads import Spread
+from onnx_inlay.feeds.roles import LEAST_FILL
 
 _UNSATURATED = {
     "Erf": Interval(-4, 4),
@@ -26,6 +27,8 @@ _UNSATURATED = {
 """Beyond these, the result moves by less than a step of 16 bits."""
 _SELECTING = ops.REARRANGES | ops.family("Concat Max Min Where")
 _MAXIMA = ops.family("GlobalMaxPool MaxPool ReduceMax")
+_SPARE = {8: 1 / 16, 16: 1}
+"""By bits, how far a fill lies beyond the real values, as a share of their range."""
 
 
 class UsefulRanges:
@@ -48,8 +51,15 @@ class UsefulRanges:
             ends = [self._range(name) if name else Interval() for name in (*node.input[1:], "", "")]
             return Interval(ends[0].low, ends[1].high) if slot == 0 else Interval()
         if op_type in _MAXIMA:
-            lowest, highest = self._range(node.output[0])
-            return Interval(2 * lowest - highest)
+            return Interval(self._around(node.output[0]).low)
+        if op_type == "ReduceMin":
+            return Interval(high=self._around(node.output[0]).high)
+        if op_type == "ReduceLogSumExp":
+            return Interval(self._around(node.output[0]).low - self._depth(node.input[0]))
+        if op_type == "Exp" and 0 < (highest := self._range(node.output[0]).high) < math.inf:
+            return Interval(min(math.log(highest), 0) - self._depth(node.input[0]))
+        if op_type in ops.RANKINGS or op_type == "LogSoftmax":
+            return self._of_filled(node.input[0], is_exponential=op_type == "LogSoftmax")
         if op_type in _SELECTING and len(node.output) == 1:
             return result
         if op_type in ("Add", "Sub") and result.high == math.inf:
@@ -68,11 +78,39 @@ class UsefulRanges:
         return Interval(min(each.low for each in found), max(each.high for each in found))
 
     def _of_scores(self, name: str) -> Interval:
-        """A whole row at the floor must weigh less than one step of the result."""
         if name not in self._spreads or math.isinf(peak := self._spreads[name].lowest_peak):
             return Interval()
-        depth = math.log(max(self._graph.values[name].dims) * 2**self._bits)
-        return Interval(min(peak, 0) - depth)
+        return Interval(min(peak, 0) - self._depth(name))
+
+    def _depth(self, scores: str) -> float:
+        """A whole row this far below its best must weigh less than one step of the result."""
+        return math.log(max(self._graph.values[scores].dims, default=1) * 2**self._bits)
+
+    def _around(self, name: str) -> Interval:
+        """Give a value's range, with room for later feeds on each side."""
+        low, high = self._range(name)
+        spare = _SPARE[self._bits] * (max(high, 0) - min(low, 0) or 1)
+        return Interval(min(low - spare, 0), max(high + spare, 0))
+
+    def _of_filled(self, name: str, *, is_exponential: bool) -> Interval:
+        """A fill that is there to lose a ranking need only lie beyond the values that it hides."""
+        graph = self._graph
+        while name in graph.producer:
+            maker = graph.nodes[graph.producer[name]]
+            if maker.op_type == "Where":
+                data, fill = sorted(maker.input[1:], key=graph.is_constant)
+                low, high = self._around(data)
+                low -= self._depth(name) if is_exponential else 0
+                # The logarithm of a finite fill's weight shows the fill.
+                least = math.inf if is_exponential else LEAST_FILL * max(high, -low)
+                fills = self._range(fill) if fill in graph.initializers else Interval(0, 0)
+                if fills.high <= -least:
+                    return Interval(low)
+                return Interval(high=high) if fills.low >= least else Interval()
+            if maker.op_type not in ops.REARRANGES:
+                break
+            name = maker.input[0]
+        return Interval()
 
     def _of_term(self, index: int, slot: int, floor: float) -> Interval:
         """It must be able to bring the other term's highest value down to the floor."""

@@ -24,7 +24,7 @@ _LAYOUT = 1
 """Of what an entry holds, and of how it is rounded."""
 _BYTES_AT_ONCE = 1 << 28
 """Of float weights, for each child's call."""
-_LARGEST_BIAS = 2**30
+LARGEST_BIAS = 2**30
 """Steps. It shares 32 bits with the sum that it is added to."""
 
 
@@ -137,7 +137,7 @@ def _of_product(
     if operands.roles(graph, node).get(2) == "bias":
         bias = abs(operands.constant(graph, proto.input[2]))
         by_channel = bias.reshape(groups, 1, -1) if bias.size == least_scales.size else bias.max()
-        least_scales += by_channel / (order.input_scale * _LARGEST_BIAS)
+        least_scales += by_channel / (order.input_scale * LARGEST_BIAS)
     steps, scales, shift = rounded(
         np.ascontiguousarray(matrix), order.bits, least_scales, moments, by_channel=order.by_channel
     )
