@@ -29,6 +29,7 @@ ALLOWED = {
 
 @pytest.mark.plugin
 @pytest.mark.parametrize("model", corpus("qnn/*.onnx"))
+@pytest.mark.slow
 def test_a_model_that_the_stock_plugin_fails_on_compiles_right(tmp_path, model):
     feed, is_llm = dict(np.load(model.with_suffix(".npz"))), model.stem == "smollm2_two_layers"
     least_snr = 45 if is_llm else 35
@@ -41,6 +42,7 @@ def test_a_model_that_the_stock_plugin_fails_on_compiles_right(tmp_path, model):
 
 @pytest.mark.plugin
 @pytest.mark.parametrize("model", corpus("rewrite/*.onnx"))
+@pytest.mark.slow
 def test_a_pattern_that_a_rule_covers_is_whole_and_right_on_another_feed(tmp_path, model):
     unseen, inputs = dict(np.load(model.with_suffix(".unseen.npz"))), model.with_suffix(".npz")
     plan = compiled(model, unseen, artifact=tmp_path / "out.onnx", inputs=inputs, least_snr=30)
@@ -50,6 +52,7 @@ def test_a_pattern_that_a_rule_covers_is_whole_and_right_on_another_feed(tmp_pat
 @pytest.mark.plugin
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("model", corpus("verify/*.onnx"))
+@pytest.mark.slow
 def test_a_model_that_misleads_a_check_is_right_on_another_feed(tmp_path, model):
     unseen = dict(np.load(model.with_suffix(".unseen.npz")))
     inputs = None if model.stem == "rotary_step" else model.with_suffix(".npz")
@@ -72,6 +75,7 @@ WHOLE = {"deformable_conv", "selective_scan", "mvn_offset", "empty_gather", "max
 @pytest.mark.plugin
 @pytest.mark.usefixtures("in_process")
 @pytest.mark.parametrize("model", corpus("edges/*.onnx"))
+@pytest.mark.slow
 def test_a_model_is_right_on_a_feed_that_has_what_its_sample_lacks(tmp_path, model):
     unseen, inputs = dict(np.load(model.with_suffix(".unseen.npz"))), model.with_suffix(".npz")
     dims = {"batch": [1, 8]} if model.stem == "var_pixels_power" else None

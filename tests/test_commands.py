@@ -74,6 +74,7 @@ def test_an_artifact_is_explained_without_the_plugin(tmp_path):
 
 
 @plugin
+@pytest.mark.slow
 def test_the_report_gives_the_flag_that_drops_slight_partitions(tmp_path):
     net = Net()
     large = net.dense(net.input((1, 2048)), 2048)
@@ -95,6 +96,7 @@ def test_a_model_with_nothing_for_the_npu_says_so_and_still_runs(tmp_path):
 
 
 @plugin
+@pytest.mark.slow
 def test_five_thousand_nodes_fit_one_screen(tmp_path):
     net = Net()
     x = net.input()

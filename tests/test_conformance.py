@@ -1,8 +1,10 @@
 import random
 
+import pytest
 from tests.support import conformance
 
 
+@pytest.mark.slow
 def test_a_seeded_sample_of_onnxs_node_tests_passes_wherever_stock_does(tmp_path):
     formats = []
     for case in random.Random(0).sample(conformance.cases(), 50):

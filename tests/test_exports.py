@@ -17,7 +17,7 @@ from tests.support.compiling import (
 )
 from tests.support.nets import Net, branching_model, dense_model
 
-pytestmark = pytest.mark.plugin
+pytestmark = [pytest.mark.plugin, pytest.mark.usefixtures("in_process")]
 
 
 def test_values_that_bodies_capture_are_dependencies(tmp_path):

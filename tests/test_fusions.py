@@ -49,6 +49,7 @@ PATTERNS = {
 
 
 @pytest.mark.parametrize("kind", PATTERNS)
+@pytest.mark.usefixtures("in_process")
 def test_a_fusion_after_a_cpu_op_is_built_whole(tmp_path, kind):
     shape, pattern = PATTERNS[kind]
     net = Net(opset=21 if kind in (LPBQ_MATMUL, LPBQ_GEMM) else 14)
@@ -80,6 +81,7 @@ def test_the_stock_plugin_cannot_compile_lpbq_after_a_cpu_op(tmp_path):
         stock.with_plugin(model, net.feed)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_mixed_fusions_between_several_blockers_are_all_built(tmp_path):
     net = Net()
     x = net.lpbq_gemm(net.input(), from_float=True)
@@ -111,6 +113,7 @@ def test_a_fusion_in_a_cycle_is_demoted_and_its_units_are_placed_alone(tmp_path)
     assert (len(plan.npu_partitions), cpu_ops(plan)) == (2, {"Sinh", "Erf"})
 
 
+@pytest.mark.usefixtures("in_process")
 def test_pinning_one_member_demotes_the_fusion_and_keeps_the_rest_on_the_npu(tmp_path):
     net = Net(opset=14)
     plan = compiled_as_written(
@@ -128,6 +131,7 @@ def test_a_weight_that_the_plugin_cannot_dequantise_is_baked_and_never_crosses(t
     assert [(part.device, part.input_bytes) for part in plan.partitions] == [("npu", 64 * 64 * 4)]
 
 
+@pytest.mark.usefixtures("in_process")
 def test_surveying_in_batches_splits_no_fusion(tmp_path, monkeypatch):
     net = Net()
     x = net.input((1, 4, 64))

@@ -33,6 +33,7 @@ def test_float_runs_wholly_on_the_npu(tmp_path):
 
 
 @pytest.mark.plugin
+@pytest.mark.slow
 def test_honest_quantisation_noise_raises_no_alarm(tmp_path):
     model = download(MINILM, "onnx/model_quantized.onnx")
     plan = compiled(model, minilm_feed(), artifact=tmp_path / "out.onnx", dims=DIMS, least_snr=12)
@@ -41,6 +42,7 @@ def test_honest_quantisation_noise_raises_no_alarm(tmp_path):
 
 
 @pytest.mark.plugin
+@pytest.mark.slow
 def test_a_qdq_model_with_16_bit_activations_raises_no_alarm(tmp_path):
     model = onnx.version_converter.convert_version(
         onnx.load(download(MINILM, "onnx/model.onnx")), 21

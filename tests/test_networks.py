@@ -13,6 +13,7 @@ from tests.support.outside import unavailable
 pytestmark = pytest.mark.plugin
 
 
+@pytest.mark.slow
 def test_magika_is_whole_and_right(tmp_path):
     if not (package := find_spec("magika")):
         unavailable("magika is not installed")

@@ -10,6 +10,7 @@ from onnx_inlay.artifact.plan import Hazard, OutputLoss, QuantisationLoss
 from onnx_inlay.artifact.tradeoffs import KeptWide, Precision, PrecisionTrial
 from onnx_inlay.report.page import page as render
 from tests.support.compiling import CHIP, artifact_of, command
+from tests.support.cpu_target import without_children
 from tests.support.nets import Net
 from tests.support.outside import unavailable
 
@@ -53,7 +54,8 @@ def plan(tmp_path_factory):
     x = net.dense(net.Sinh(net.Tanh(net.blocker(x)), name=HOSTILE))
     model = net.save(folder, net.dense(net.hard_swish(x)))
     options = {"dims": {"batch": [4, 8]}, "cpu": "Sinh", "cache": folder}
-    return inlay.compile(model, artifact_of(model), CHIP, **options)
+    with without_children():
+        return inlay.compile(model, artifact_of(model), CHIP, **options)
 
 
 def test_each_list_leads_to_exactly_its_nodes(tmp_path, tab, plan):

@@ -14,7 +14,7 @@ from tests.support.compiling import (
 from tests.support.faulty import Faulty
 from tests.support.nets import Net, split_model
 
-pytestmark = pytest.mark.plugin
+pytestmark = [pytest.mark.plugin, pytest.mark.usefixtures("in_process")]
 
 
 def test_a_partition_that_only_moves_data_goes_back_to_the_cpu(tmp_path):
@@ -59,6 +59,7 @@ def test_a_cut_lands_after_a_reduction_and_before_a_broadcast(tmp_path):
     assert plan.npu_partitions[0].output_bytes == 4 * 4
 
 
+@pytest.mark.usefixtures("cache_folder")
 def test_a_second_compile_builds_only_what_changed(tmp_path):
     net, log = Net(), tmp_path / "builds"
     x = net.dense(net.blocker(net.dense(net.blocker(net.dense(net.input())))))
@@ -78,6 +79,7 @@ def test_a_second_compile_builds_only_what_changed(tmp_path):
     ]  # the first is the chip's check
 
 
+@pytest.mark.usefixtures("cache_folder")
 def test_pieces_are_not_shared_between_chips_or_weights(tmp_path):
     contexts = set()
     for seed, chip in ((0, "SM8750"), (0, "SM8650"), (1, "SM8750")):

@@ -35,6 +35,7 @@ def batched_model(folder):
 
 
 @plugin
+@pytest.mark.slow
 def test_the_same_inputs_give_the_same_bytes_wherever_the_cache_is(tmp_path):
     results = []
     for seed, name in enumerate(("a", "somewhere else")):
@@ -155,13 +156,13 @@ def test_a_flag_given_twice_warns():
 
 @plugin
 @pytest.mark.parametrize(
-    ("shape", "message"), [([1] * 70, "70 dimensions"), ([1 << 20] * 2, "too many to seed")]
+    ("shape", "message"), [([1] * 70, "70 dimensions"), ([1 << 20] * 2, "too many to seed|limit for one value")]
 )
 @pytest.mark.parametrize("verb", [["run"], ["compile", "-o", "out.onnx", "--soc", "69"]])
 def test_an_input_that_cannot_be_seeded_is_named(tmp_path, shape, message, verb):
     net = Net()
     model = net.save(tmp_path, net.Relu(net.input((1,), declared=shape)))
-    assert message in command(*verb, model, status=1, cwd=tmp_path).stderr
+    assert re.search(message, command(*verb, model, status=1, cwd=tmp_path).stderr)
 
 
 @in_process

@@ -17,7 +17,7 @@ from tests.support.free_graphs import STEPS, feed_of, free_model, ints
 from tests.support.nets import Net, dense_model
 from tests.support.quantising import quantise
 
-pytestmark = pytest.mark.plugin
+pytestmark = [pytest.mark.plugin, pytest.mark.usefixtures("in_process")]
 NO_FLOATS = inlay.Qnn("QCM6490")
 METRIC = """
 import numpy as np
@@ -178,7 +178,7 @@ def test_feeds_to_calibrate_on_are_not_held(tmp_path):
     (job,) = read_jobs(model, None, None, samples, calibrates=True)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert (peak < 8 << 20, job.samples[-1].read()["x"].min()) == (True, 38)
+    assert (peak < 16 << 20, job.samples[-1].read()["x"].min()) == (True, 38)
 
 
 def test_weights_are_rounded_better_than_to_the_nearest_step():

@@ -29,6 +29,7 @@ def around(folder, pattern, layers=3, **options):
     return net.save(folder, x), net.feed
 
 
+@pytest.mark.usefixtures("in_process")
 def test_hard_swish_is_wrong_on_the_stock_plugin_and_right_once_kept_apart(tmp_path):
     model, feed = around(tmp_path, Net.hard_swish)
     assert stock.snr(stock.on_cpu(model, feed), stock.with_plugin(model, feed)) < 10
@@ -37,6 +38,7 @@ def test_hard_swish_is_wrong_on_the_stock_plugin_and_right_once_kept_apart(tmp_p
     assert (len(plan.npu_partitions), cpu_ops(plan)) == (1, set())
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_rule_is_tried_before_nodes_are_kept_apart_or_moved(tmp_path):
     net = Net()
     x = net.dense(net.gelu(net.dense(net.hard_swish(net.dense(net.input()))), 0.6))
@@ -56,6 +58,7 @@ def test_a_reshape_that_aborts_the_survey_is_rewritten(tmp_path):
     )
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_demand_buys_accuracy_with_a_rule_and_no_partition(tmp_path):
     net = Net()
     model = net.save(tmp_path, net.dense(net.Softplus(net.dense(net.input()))))
@@ -65,12 +68,14 @@ def test_a_demand_buys_accuracy_with_a_rule_and_no_partition(tmp_path):
 
 
 @pytest.mark.parametrize("multiplier", [0.9, 0.6, 0.52])
+@pytest.mark.usefixtures("in_process")
 def test_a_gelu_lookalike_loses_its_fusion_and_only_erf_moves(tmp_path, multiplier):
     plan = compiled_as_written(*around(tmp_path, lambda net, x: net.gelu(x, multiplier)))
     assert fusions(plan, "demoted") == {"GeluFusion": 1}
     assert cpu_ops(plan) == {"Erf"}
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_true_gelu_beside_lookalikes_keeps_its_fusion(tmp_path):
     net = Net(opset=14)
     x = net.input()
@@ -93,6 +98,7 @@ def test_the_plugins_segfault_is_a_finding(tmp_path):
     assert cpu_ops(plan) == {"Sinh", "Gemm"}
 
 
+@pytest.mark.usefixtures("in_process")
 def test_an_lpbq_gemm_whose_bias_the_plugin_ignores_is_caught(tmp_path):
     plan = compiled_as_written(
         *around(tmp_path, lambda net, x: net.lpbq_gemm(x, net.normal(64)), layers=1)
@@ -100,6 +106,7 @@ def test_an_lpbq_gemm_whose_bias_the_plugin_ignores_is_caught(tmp_path):
     assert cpu_ops(plan) == {"Gemm"}
 
 
+@pytest.mark.slow
 def test_several_faults_in_one_model_are_all_cured(tmp_path):
     net = Net()
     x = net.dense(net.gelu(net.dense(net.hard_swish(net.dense(net.input()))), 0.6))
@@ -117,6 +124,7 @@ def test_a_crash_in_any_method_moves_only_the_guilty_node(tmp_path, method):
     assert "crashed" in plan.repairs[0].fault
 
 
+@pytest.mark.slow
 def test_a_hang_is_cut_off_and_its_node_moved(tmp_path):
     net = Net()
     model = net.save(tmp_path, net.Sin(net.dense(net.input())))
@@ -125,6 +133,7 @@ def test_a_hang_is_cut_off_and_its_node_moved(tmp_path):
     assert "no answer within 6 s" in plan.repairs[0].fault
 
 
+@pytest.mark.usefixtures("in_process")
 def test_thirty_copies_of_a_fault_cost_about_one_search(tmp_path):
     builds = []
     for copies in (1, 30):
@@ -139,6 +148,7 @@ def test_thirty_copies_of_a_fault_cost_about_one_search(tmp_path):
     assert builds[1] <= builds[0] + 3
 
 
+@pytest.mark.usefixtures("in_process")
 def test_fp16_overflow_is_a_fault(tmp_path):
     net = Net()
     model = net.save(tmp_path, net.Log(net.Exp(net.Add(net.dense(net.input()), 14.0))))
@@ -148,6 +158,7 @@ def test_fp16_overflow_is_a_fault(tmp_path):
     assert sorted(name for repair in plan.repairs for name in repair.moved) == ["exp2", "log3"]
 
 
+@pytest.mark.usefixtures("in_process")
 def test_strict_fails_writes_nothing_and_saves_a_model_that_shows_the_fault(tmp_path):
     model, _ = around(tmp_path, Net.hard_swish)
     with pytest.raises(inlay.VerificationError, match="hardsigmoid"):
@@ -159,6 +170,7 @@ def test_strict_fails_writes_nothing_and_saves_a_model_that_shows_the_fault(tmp_
     assert stock.snr(stock.on_cpu(minimal, feed), stock.with_plugin(minimal, feed)) < 10
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_fault_that_only_the_second_feed_shows_is_found(tmp_path):
     net = Net()
     model = net.save(tmp_path, net.Exp(net.input()))
@@ -167,6 +179,7 @@ def test_a_fault_that_only_the_second_feed_shows_is_found(tmp_path):
     assert cpu_ops(compiled_as_written(model, large, inputs=[net.feed, large])) == {"Exp"}
 
 
+@pytest.mark.usefixtures("in_process")
 def test_without_verification_the_plan_says_so_and_a_wrong_answer_stays(tmp_path):
     model, feed = around(tmp_path, Net.hard_swish)
     plan = inlay.compile(model, artifact_of(model), CHIP, verify=False)
@@ -176,11 +189,13 @@ def test_without_verification_the_plan_says_so_and_a_wrong_answer_stays(tmp_path
     assert stock.snr(stock.with_plugin(model, feed), wrong) > 50
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_host_that_only_compiles_says_not_verified(tmp_path):
     plan = compiled_as_written(*dense_model(tmp_path), CannotRun("SM8750"))
     assert (plan.verification.status, plan.verification.host) == ("not verified", "compile-only")
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_planned_fusion_that_the_trace_lacks_is_marked_dropped(tmp_path):
     plan = compiled_as_written(*dense_model(tmp_path), Boastful("SM8750"))
     assert [(f.kind, f.status, bool(f.reason)) for f in plan.fusions] == [
@@ -188,12 +203,14 @@ def test_a_planned_fusion_that_the_trace_lacks_is_marked_dropped(tmp_path):
     ]
 
 
+@pytest.mark.usefixtures("in_process")
 def test_an_artifact_that_is_wrong_only_as_a_whole_is_not_published(tmp_path):
     plan = compiled_as_written(*dense_model(tmp_path, layers=1), WrongWhenWhole("SM8750"))
     assert not plan.npu_partitions
     assert "spoils the model's answer" in plan.repairs[0].fault
 
 
+@pytest.mark.usefixtures("in_process")
 def test_an_intended_infinity_does_not_hide_a_fault(tmp_path):
     net = Net(opset=10)
     clipped = net.Clip(net.dense(net.input()), min=-1.0, max=1.5)
@@ -202,6 +219,7 @@ def test_an_intended_infinity_does_not_hide_a_fault(tmp_path):
     assert [repair.nodes for repair in plan.repairs] == [["clip1"]]
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_small_number_where_the_cpu_has_infinity_is_a_fault(tmp_path):
     net = Net()
     plan = inlay.compile(
@@ -210,12 +228,14 @@ def test_a_small_number_where_the_cpu_has_infinity_is_a_fault(tmp_path):
     assert cpu_ops(plan) == {"Log"}
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_source_that_gives_only_nan_is_not_called_verified(tmp_path):
     net = Net()
     model = net.save(tmp_path, net.Sqrt(net.Sub(-1.0, net.Abs(net.input()))))
     assert inlay.compile(model, tmp_path / "out.onnx", CHIP).verification.status == "not verified"
 
 
+@pytest.mark.usefixtures("in_process")
 def test_rounding_to_integers_is_no_false_alarm(tmp_path):
     net = Net()
     pixels = net.Cast(
@@ -224,6 +244,7 @@ def test_rounding_to_integers_is_no_false_alarm(tmp_path):
     assert not cpu_ops(compiled_as_written(net.save(tmp_path, pixels), net.feed, strict=True))
 
 
+@pytest.mark.usefixtures("in_process")
 def test_an_exp_that_larger_activations_would_break_is_rewritten(tmp_path):
     net = Net()
     x = net.input(value=np.linspace(-30, 0, 64, dtype="f")[None])

@@ -138,6 +138,7 @@ def test_a_partition_past_the_size_limit_is_split_where_it_is_narrowest(tmp_path
 
 
 @plugin
+@pytest.mark.slow
 def test_shared_weights_take_little_more_than_one_shape_and_never_crash_the_emulator(tmp_path):
     model, sizes = batched_model(tmp_path, width=768), {"batch": [1, 8, 32]}
     one, shared = tmp_path / "one/model.onnx", tmp_path / "shared/model.onnx"

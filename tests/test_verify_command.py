@@ -11,7 +11,7 @@ from tests.support import stock
 from tests.support.compiling import CHIP, artifact_of, command, compiled, cpu_ops
 from tests.support.nets import Net, dense_model
 
-pytestmark = pytest.mark.plugin
+pytestmark = [pytest.mark.plugin, pytest.mark.usefixtures("in_process")]
 
 
 def test_a_right_artifact_passes_and_a_wrong_one_exits_1(tmp_path):

@@ -131,7 +131,9 @@ def _timed(plan: Plan, best: Evaluation) -> Plan:
             row = rewrite.rule, rewrite.why, rewrite.exact
             saved[row] = saved.get(row, 0) + found.saved
     rows = [replace(r, saved_us=saved.get((r.rule, r.why, r.exact))) for r in plan.rewrites]
-    if evaluator.checks.effort == "quick":
+    # Where a call takes longer than the work does, no part is worth making faster.
+    is_slight = plan.speed.estimate_us < 1000 * (plan.speed.call_ms or 0)
+    if is_slight or evaluator.checks.effort == "quick":
         return replace(plan, rewrites=rows)
     slowest = slowest_parts(best.cut, best.devices.npu, evaluator.progress)
     return replace(plan, rewrites=rows, speed=replace(plan.speed, slowest=slowest))

@@ -38,7 +38,7 @@ def hazards(facts: Facts, on_npu: Collection[int]) -> Iterator[Hazard]:
 
     for node in sorted(on_npu):
         if why := _lost_infinity(graph, node):
-            ends = graph.successors(node) or [node]
+            ends = [node, *graph.successors(node)]
             yield Hazard(node, _through_floats(graph, on_npu, ends, bool), why)
         elif why := _lost_floor(facts, node):
             yield Hazard(node, _through_floats(graph, on_npu, [node], can_be_tiny), why)

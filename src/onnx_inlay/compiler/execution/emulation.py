@@ -10,10 +10,10 @@ from onnx_inlay.compiler.ir.graph import Graph
 
 _MACS_PER_SECOND, _ELEMENTS_PER_SECOND = 150e6, 15e6
 """Of the emulator, on one core."""
-_CHEAP = 0.5
-"""Seconds. Starting a process takes as long, so such a run is not worth saving."""
-_FOR_FEEDS = 10.0
-"""Seconds of runs of the whole, beyond the fewest."""
+_CHEAP = 0.05
+"""Seconds. Opening a session takes as long, so such a run is not worth saving."""
+_FOR_FEEDS = 5.0
+"""Seconds of runs of the whole, if that is more than the fewest take."""
 _FEWEST_FEEDS = 3
 """The worst by simulation and, with bounds, the shortest and the longest."""
 _MINUTES = 120.0

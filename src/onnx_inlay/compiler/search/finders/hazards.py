@@ -57,9 +57,9 @@ def lacking_floats(evaluation: Evaluation) -> Iterator[Issue]:
     for hazard in _uncured(evaluation):
         alike.setdefault((graph.nodes[hazard.node].op_type, hazard.why), []).append(hazard)
     for (op_type, why), found in alike.items():
-        places = [graph.names([each.node, *sorted({*each.nodes} - {each.node})]) for each in found]
+        places = [graph.names(each.nodes) for each in found]
         rule = library.FOR_HUGE_DIVISORS.name if op_type == "Div" else None
-        severity = _still_there({place[0] for place in places})
+        severity = _still_there(graph.names(each.node for each in found))
         yield Issue("hazardous", places, why, severity, reason=reasons.hazardous(why), rule=rule)
 
 
