@@ -1,3 +1,4 @@
+import compileall
 import os
 from importlib.util import find_spec
 
@@ -10,6 +11,11 @@ from tests.support.outside import unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """Where Python is told to write no bytecode, each child would compile the package again."""
+    compileall.compile_dir(find_spec("onnx_inlay").submodule_search_locations[0], quiet=1)
 
 
 def pytest_runtest_setup(item):

@@ -195,6 +195,7 @@ def decoder_step(folder):
 
 
 @pytest.mark.plugin
+@pytest.mark.usefixtures("in_process")
 def test_a_growing_cache_is_one_partition_at_every_position(tmp_path):
     model, feed = decoder_step(tmp_path)
     (advice,) = inlay.plan(model, CHIP, inputs=feed(3)).notes
@@ -231,6 +232,7 @@ def test_stock_fails_beyond_the_bound(tmp_path):
 
 
 @pytest.mark.plugin
+@pytest.mark.usefixtures("in_process")
 def test_the_session_takes_the_smallest_variant_that_fits(tmp_path, monkeypatch):
     net = Net()
     x = net.dense(net.input((1, 5, WIDTH), declared=(1, "length", WIDTH)), WIDTH)
@@ -270,6 +272,7 @@ def speech(folder):
 
 
 @pytest.mark.plugin
+@pytest.mark.usefixtures("in_process")
 def test_a_size_that_the_data_decide_is_bounded_by_the_flag_that_is_advised(tmp_path):
     model, feed = speech(tmp_path)
     assert "Pass --up-to frames=N" in inlay.plan(model, CHIP, inputs=feed).blockers[0].next_step

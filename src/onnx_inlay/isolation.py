@@ -37,7 +37,10 @@ _GREETING = b"onnx-inlay child\n"
 """Whatever a child prints before this is no reply."""
 # After a longer call, a new child costs little by comparison and gives its memory back.
 _LONGEST_CALL_BEFORE_REUSE = 2.0
+_TIME_TO_START = 0.5
 _started_ahead: "deque[_Child]" = deque()
+_NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4"}
+"""NumPy's idle threads would otherwise spin for as long as a small call takes."""
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -65,7 +68,7 @@ class Workers:
         self._timeout = timeout
         self._idle: list[_Child] = []
         self._live: set[_Child] = set()
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -119,6 +122,8 @@ class Workers:
     @contextlib.contextmanager
     def _child(self, *, reuse: bool, keep: bool) -> Iterator["_Child"]:
         with self._lock:
+            if reuse and self._live:  # a busy child may be free sooner than a new one would be
+                self._lock.wait_for(lambda: self._idle or not self._live, _TIME_TO_START)
             if self._closed:
                 raise InterruptedError("the child processes were stopped")
             child = self._idle.pop() if reuse and self._idle else _new_child()
@@ -126,12 +131,14 @@ class Workers:
         try:
             yield child
         finally:
-            if keep and child.reusable:
-                self._idle.append(child)
-            else:
+            if not (keep and child.reusable):
                 child.end()
-                with self._lock:
+            with self._lock:
+                if keep and child.reusable:
+                    self._idle.append(child)
+                else:
                     self._live.discard(child)
+                self._lock.notify()
 
 
 def call_in_child(function: Callable[..., _T], *args: object, timeout: float | None = None) -> _T:
@@ -231,7 +238,7 @@ def _start_python(module: str) -> "subprocess.Popen[bytes]":
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"},
+                env={**_NO_SPINNING, **os.environ, "ORT_DISABLE_TELEMETRY": "1"},
                 creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
     except OSError as error:

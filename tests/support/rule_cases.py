@@ -540,6 +540,8 @@ def without_nan_guard(net, rng):
         scores = net.Add(scores, net.Where(keep, 0.0, fill))
     elif rng.random() < 0.7:
         scores = net.Where(keep, scores, fill)
+    if fill == -np.inf and rng.random() < 0.5:
+        scores = net.Where(np.arange(length) < length - 1, scores, fill)
     weights = net.Softmax(scores)
     return net.Where(net.IsNaN(weights), 0.0, weights)
 

@@ -26,6 +26,7 @@ THOUSANDS = 3001
 """What any count may reach. It is odd, and fp16's step there is two."""
 _LEAST_MARGIN = 2
 """Inside a model, a value varies by this much between feeds of the same range."""
+_MOVING = ops.REARRANGES | {"Cast", "Pad"}
 
 Kind = Literal["signal", "state", "mask", "index", "count"]
 
@@ -113,7 +114,7 @@ def _kind(graph: Graph, roles: Roles, name: str, arrays: Sequence[Any]) -> Kind:
         return "state" if _is_carried(graph, name) else "signal"
     if value.dtype.itemsize < 4:  # bytes and quantised values fill their type
         return "mask" if is_binary and roles.is_mask(name, is_float=False) else "state"
-    if any(node.op_type in ops.INDEXES and slot == 1 for node, slot in roles.uses(name)):
+    if any(node.op_type in ops.INDEXES and slot == 1 for node, slot in roles.uses(name, _MOVING)):
         return "index"
     if not is_binary or roles.is_position(name):
         return "count"

@@ -44,12 +44,12 @@ def finite(x: Tensor, depth: int = 16) -> Finite:
         return Finite(both, _rounded(sum(peaks), x))
     if maker.op_type == "Where" and masks:
         sides = [part.where or op.constant(True) for part in parts]
-        is_all = [side.is_constant and side.value.all() for side in sides]
         is_none = [side.is_constant and not side.value.any() for side in sides]
-        if is_all[0] and is_none[1]:
-            return Finite(maker.x, peaks[0])
-        if is_all[1] and is_none[0]:
-            return Finite(op.call("Not", maker.x)[0], peaks[1])
+        if any(is_none):
+            kept = is_none.index(False) if False in is_none else 0
+            chosen = op.call("Not", maker.x)[0] if kept else maker.x
+            own = parts[kept].where
+            return Finite(op.call("And", chosen, own)[0] if own else chosen, peaks[kept])
     floors = [each.number for each in data if each.number is not None and each.number > -math.inf]
     if maker.op_type == "Max" and floors:
         return Finite(None, max(peaks) if max(peaks) < math.inf else float(np.finfo(x.dtype).max))

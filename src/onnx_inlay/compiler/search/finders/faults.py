@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from onnx_inlay.compiler.compare.end_to_end import shortfall
+from onnx_inlay.compiler.compare.judge import Verdict
 from onnx_inlay.compiler.compare.marks import COARSE, UNHARMED, WORTHWHILE
 from onnx_inlay.compiler.compare.metrics import MISMATCH, Score
 from onnx_inlay.compiler.diagnose.piece_runner import (
@@ -60,8 +61,8 @@ def failed_builds(evaluation: Evaluation) -> Iterator[Issue]:
 def wrong_groups(evaluation: Evaluation) -> Iterator[Issue]:
     for nodes, inputs, result in evaluation.probed.wrong:
         if failure := failure_in(result):
-            test, weigh = partial(_run, inputs, {}), partial(_weighed, evaluation)
-            yield failing(evaluation, nodes, failure, test, inputs, weigh)
+            test = partial(_run, inputs, {})
+            yield failing(evaluation, nodes, failure, test, inputs, partial(_confirmed, evaluation))
 
 
 def wrong_partitions(evaluation: Evaluation) -> Iterator[Issue]:
@@ -82,8 +83,16 @@ def wrong_partitions(evaluation: Evaluation) -> Iterator[Issue]:
 
 
 def in_partitions(evaluation: Evaluation, inputs: Inputs) -> Iterator[Issue]:
-    """The partitions that are wrong on unusual inputs."""
-    test = partial(_run, inputs, evaluation.group_errors)
+    """The partitions that are wrong on unusual inputs. A form that overflows there is no cure."""
+
+    def test(other: Evaluation, nodes: Sequence[int]) -> PieceError | None:
+        runner = PieceRunner(other.cut, other.devices, evaluation.group_errors)
+        (result,) = runner.results([nodes], inputs)
+        if other is not evaluation and isinstance(result, Verdict) and not result.is_right:
+            result = result._replace(outcome="wrong")
+        failure = failure_in(result)
+        return failure if failure and failure.step != "offering" else None
+
     for nodes in evaluation.cut.npu_partitions:
         if failure := test(evaluation, nodes):
             yield failing(evaluation, nodes, failure, test, inputs, partial(_weighed, evaluation))
@@ -124,6 +133,14 @@ def _run(
     (result,) = PieceRunner(other.cut, other.devices, measured).results([nodes], inputs)
     failure = failure_in(result)
     return failure if failure and failure.step != "offering" else None
+
+
+def _confirmed(evaluation: Evaluation, issue: Issue) -> Issue:
+    """Probes are built side by side, and a fault that takes such company is not the model's."""
+    assert issue.inputs is not None
+    if _run(issue.inputs, {}, evaluation, evaluation.graph.named(issue.places[0])) is None:
+        return replace(issue, severity=lambda _: 0)
+    return _weighed(evaluation, issue)
 
 
 def _weighed(evaluation: Evaluation, issue: Issue) -> Issue:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from onnx_inlay.compiler.ir import ops
-from onnx_inlay.compiler.recipe import Recipe
+from onnx_inlay.compiler.recipe import Move, Recipe
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.issue import Issue
@@ -13,7 +13,9 @@ def propose(issue: Issue, current: Evaluation) -> Iterator[Recipe]:
     if issue.futile or not current.evaluator.policy.rewrite:
         return
     graph, placement = current.graph, current.cut.placement
-    pinned = {node for pin in current.pins for node in graph.named(pin.nodes)}
+    moves = (each for each in current.recipe.placings if isinstance(each, Move))
+    staying = (*current.pins, *(move for move in moves if not move.reason.refused))
+    pinned = {node for each in staying for node in graph.named(each.nodes)}
     refused = (node for node, reason in placement.on_cpu.items() if reason.refused)
     changeable = {*placement.accepted, *refused} - pinned
 
