@@ -14,7 +14,6 @@ from onnx import TensorProto
 
 import onnx_inlay as inlay
 from tests.support import stock
-from tests.support.cpu_target import without_children
 from tests.support.free_graphs import ints
 from tests.support.injection import QUICK
 from tests.support.nets import Net
@@ -140,8 +139,7 @@ def try_a_graph(seed, folder):
     flags = {"inputs": [feed_of(generator) for _ in range(SAMPLES)], "quantize": precision}
     flags |= {"range": {"state": STATE_RANGE}, "up_to": {"length": LENGTH} if is_bounded else {}}
     try:
-        with without_children():
-            plan = inlay.compile(model, artifact, inlay.Qnn(soc), **QUICK | flags)
+        plan = inlay.compile(model, artifact, inlay.Qnn(soc), **QUICK | flags)
     except inlay.VerificationError as error:
         return precision, "refused", str(error)
     feeds = harsh(generator, is_bounded)
