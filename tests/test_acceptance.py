@@ -185,6 +185,16 @@ def test_quick_runs_one_block_of_each_kind_of_a_huge_model_and_finds_its_fault(t
     assert cpu_ops(plan) == {"Relu"}
 
 
+@pytest.mark.usefixtures("slow_emulator")
+def test_the_feed_that_quantising_ruins_is_among_the_few_that_run(tmp_path):
+    model, feed = dense_model(tmp_path, layers=1)
+    feeds = samples_of(feed, 40)
+    feeds[19] = {"x": 30 * feeds[19]["x"]}  # it is held out, so its range is not calibrated
+    options = {"inputs": feeds, "quantize": "w8a16", "effort": "quick", "min_snr": 20}
+    with pytest.raises(inlay.VerificationError, match="Quantising loses"):
+        inlay.compile(model, artifact_of(model), CpuTarget(), **options)
+
+
 def test_a_long_compile_says_how_long_it_will_take(caplog):
     with caplog.at_level(logging.INFO):
         forecast.announce(Emulation("normal", 0.1), feeds=20, variants=1)

@@ -1,6 +1,7 @@
 import random
 
 import pytest
+
 from tests.support import conformance
 
 

@@ -20,7 +20,9 @@ def source(tmp_path):
 
 
 @pytest.mark.plugin
-@pytest.mark.parametrize(("attention", "partitions"), [("npu", 1), pytest.param("cpu", 2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("attention", "partitions"), [("npu", 1), pytest.param("cpu", 2, marks=pytest.mark.slow)]
+)
 def test_stock_genai_runs_the_moved_folder_in_turns_of_any_length(
     tmp_path, source, attention, partitions
 ):

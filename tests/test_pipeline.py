@@ -156,7 +156,8 @@ def test_a_flag_given_twice_warns():
 
 @plugin
 @pytest.mark.parametrize(
-    ("shape", "message"), [([1] * 70, "70 dimensions"), ([1 << 20] * 2, "too many to seed|limit for one value")]
+    ("shape", "message"),
+    [([1] * 70, "70 dimensions"), ([1 << 20] * 2, "too many to seed|limit for one value")],
 )
 @pytest.mark.parametrize("verb", [["run"], ["compile", "-o", "out.onnx", "--soc", "69"]])
 def test_an_input_that_cannot_be_seeded_is_named(tmp_path, shape, message, verb):

@@ -47,7 +47,17 @@ QDQ_STEPS = [
 ]
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in sorted({*range(2, COUNT), *ONCE_FAILED}))])
+@pytest.mark.parametrize(
+    "seed",
+    [
+        0,
+        1,
+        *(
+            pytest.param(n, marks=pytest.mark.slow)
+            for n in sorted({*range(2, COUNT), *ONCE_FAILED})
+        ),
+    ],
+)
 def test_a_random_graph_compiles_to_what_the_cpu_computes(tmp_path, seed):
     rng, quantised = random.Random(seed), seed % 2
     net = Net(seed, opset=21 if quantised else 14)

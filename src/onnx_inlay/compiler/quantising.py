@@ -10,6 +10,7 @@ from onnx_inlay.compiler.accept import evidence
 from onnx_inlay.compiler.compare import metrics
 from onnx_inlay.compiler.compare.end_to_end import EndToEnd
 from onnx_inlay.compiler.compare.noise_model import NoiseModel
+from onnx_inlay.compiler.compare.reference import Reference
 from onnx_inlay.compiler.compare.samples import Samples
 from onnx_inlay.compiler.emit.plan_builder import rewrite_rows
 from onnx_inlay.compiler.placing import Candidate, Variant
@@ -76,8 +77,6 @@ class _Quantised(AsItIs):
         if not isinstance(samples := self._evaluator.baseline.samples, Samples):
             raise samples if isinstance(samples, InputError) else InputError(f"{samples}.")
         self._quantiser = _calibrated(fit, self._evaluator)
-        if self._evaluator.request.builds:  # so that every precision runs the same feeds
-            self._evaluator.emulated(fit.graph)
         self._chooser = Chooser(self._evaluator, fit, in_float, self._quantiser)
         self._built: list[_Built] = []
 
@@ -111,17 +110,20 @@ class _Quantised(AsItIs):
 
     def _candidate(self, trial: Trial) -> Candidate:
         """A cure that one precision needed is not searched for again."""
-        recipe = trial.planned.recipe
+        recipe, evaluator = trial.planned.recipe, trial.planned.evaluator
+        if evaluator.request.builds:
+            evaluator.emulated(trial.planned.plain.graph, self._chooser.scores_by_feed(trial))
         for built in (each for each in self._built[-1:] if each.trial.name != FLOAT):
             recipe = inheriting(recipe, trial.planned.plain, built.variant.evaluation)
-        return Candidate(trial.planned.evaluator, recipe)
+        return Candidate(evaluator, recipe)
 
     def _against_the_float_model(self, variant: Variant) -> Variant:
         """Its search compared it with its QDQ graph, which shows faults but not the loss."""
         evaluator, graph, end = self._evaluator, self._fit.graph, None
         if variant.exam.end:
             noise_model = NoiseModel(graph, self._fit.target.arithmetic)
-            end = EndToEnd(evaluator.baseline.oracle, evaluator.reference(graph), noise_model)
+            reference = Reference(graph, variant.exam.end.feeds, evaluator.devices.cpu, eager=False)
+            end = EndToEnd(evaluator.baseline.oracle, reference, noise_model)
         findings = replace(variant.exam.findings, quantised="artifact")
         exam = replace(variant.exam, checks=evaluator.checks, findings=findings, end=end)
         return variant._replace(exam=exam)

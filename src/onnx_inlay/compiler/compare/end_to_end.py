@@ -61,6 +61,11 @@ class EndToEnd:
         expected = self.unpadded((expected or self.expected)[: len(actual)])
         return self._scores(expected, self.unpadded(actual), MOST_DOUBT)
 
+    def each_after_quantising(self, actual: Sequence[Feed]) -> list[Score]:
+        """Give each feed's worst score, with its padding left out."""
+        expected = self._with_deciding_values(self.unpadded(self.expected))
+        return self._by_feed(expected, self.unpadded(actual), MOST_DOUBT)
+
     def unpadded(self, outputs: Sequence[Feed]) -> list[Feed]:
         """Put zeros where an attention mask says that a feed is padding."""
         found = []
@@ -88,9 +93,14 @@ class EndToEnd:
         if noisy is None:
             return [MISMATCH] * len(self.feeds)
         exact = self._with_deciding_values(self.reference.values(self.names))
+        return self._by_feed(exact, noisy, MOST_DOUBT**2)
+
+    def _by_feed(
+        self, expected: Sequence[Feed], actual: Sequence[Feed], doubt: float
+    ) -> list[Score]:
         return [
-            metrics.worst(score(self._comparer, n, [a], [b], MOST_DOUBT**2) for n in self.names)
-            for a, b in zip(exact, noisy, strict=True)
+            metrics.worst(score(self._comparer, name, [one], [other], doubt) for name in self.names)
+            for one, other in zip(expected, actual, strict=True)
         ]
 
     @cached_property

@@ -13,6 +13,9 @@ from onnx_inlay.formats.schema import GraphProto, NodeProto, Shape, TypeProto
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import ChildError
 
+_FEW_ELEMENTS = 1 << 10
+"""In all the inputs. Their square in each of a thousand heads would still be within the limit."""
+
 
 def refuse_large_values(jobs: Sequence[Job], cpu: Cpu) -> None:
     """Raise if a node's output is past the limit in any variant, as far as shapes tell."""
@@ -33,7 +36,8 @@ def _check(skeleton: Skeleton, shapes: Mapping[str, Shape | None]) -> None:
     for node in model.graph.node:
         for name in (name for name in node.output if name in types):
             _check_output(node, name, types[name])
-    if not all(_is_fixed(values[name].shape) for name in types):
+    is_small = sum(values[each.name].elements for each in model.graph.input) <= _FEW_ELEMENTS
+    if not (is_small or all(_is_fixed(values[name].shape) for name in types)):
         from onnx_inlay.compiler.prepare.computed_shapes import computed_types  # slow to import
 
         for node, name, kind in computed_types(model, types):

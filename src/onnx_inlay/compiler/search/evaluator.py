@@ -8,6 +8,7 @@ from typing import Self
 from onnx_inlay.compiler.analysis.domains import Domain, domains
 from onnx_inlay.compiler.compare.baseline import Baseline
 from onnx_inlay.compiler.compare.end_to_end import EndToEnd
+from onnx_inlay.compiler.compare.metrics import Score
 from onnx_inlay.compiler.compare.noise_model import NoiseModel
 from onnx_inlay.compiler.compare.reference import Reference
 from onnx_inlay.compiler.compare.samples import Samples
@@ -51,6 +52,7 @@ class Evaluator:
         self.passed: Passed = {}
         self.reference = lru_cache(maxsize=2)(self._reference)
         self.domains = lru_cache(maxsize=1)(self._domains)
+        self.runs_every_feed = self.checks.metric is not None
         self._emulated: Samples | None = None
         self.tunes = self.policy.speed == "tune" and self.policy.rewrite
         self.tunes &= isinstance(devices.npu.target, Estimates)
@@ -72,8 +74,8 @@ class Evaluator:
         request = replace(self.request, policy=policy, checks=checks)
         job = replace(self.job, skeleton=skeleton, model=model)
         other = type(self)(job, request, self.devices, self.progress)
+        other.runs_every_feed = self.runs_every_feed
         other.preparer, other.baseline.samples = Settled(prepared), self.baseline.samples
-        other._emulated = self._emulated
         return other
 
     def times(self, rewrites: Sequence[Rewrite]) -> list[Times]:
@@ -108,17 +110,20 @@ class Evaluator:
         noise_model = NoiseModel(graph, self.devices.npu.target.arithmetic)
         return EndToEnd(self.baseline.oracle, reference, noise_model)
 
-    def emulated(self, graph: Graph) -> Samples:
-        """Give the samples that the emulator runs. They are chosen once, on the first graph."""
+    def emulated(self, graph: Graph, scores: Sequence[Score] = ()) -> Samples:
+        """Give the samples that the emulator runs, which are chosen at the first call.
+
+        Unless each has its `scores` already, this graph is simulated on them all.
+        """
         samples = self.baseline.samples
         assert isinstance(samples, Samples)
         if self._emulated is None:
             most = self.emulation(graph).most_feeds
-            if self.checks.metric or len(samples.feeds) <= most:
+            if self.runs_every_feed or len(samples.feeds) <= most:
                 self._emulated = samples
             else:
                 self.progress("simulating every feed", 0, 1)
-                scores = self.on_all_samples(graph).simulated_by_feed(graph.live)
+                scores = scores or self.on_all_samples(graph).simulated_by_feed(graph.live)
                 self._emulated = samples.hardest(int(most), scores)
         return self._emulated
 

@@ -79,9 +79,9 @@ class Chooser:
         demands = self.checks.demands
         if self.asked != "auto" or demands.min_snr is not None:
             return output_marks("artifact", demands)
-        return (
-            output_marks("artifact", replace(demands, min_snr=USABLE.overall)) if demands else GOOD
-        )
+        if demands:
+            return output_marks("artifact", replace(demands, min_snr=USABLE.overall))
+        return GOOD
 
     def meets(self, found: Fidelity, spare: float = 0) -> bool:
         return self._passes_the_metric(found) and self.marks.margin(found.score) >= spare
@@ -110,6 +110,10 @@ class Chooser:
         best, found = min(built or [(left[0], left[0].fidelity)], key=lambda b: self.rank(b[1]))
         return self._rescue(best, found) or (None if built else best)
 
+    def scores_by_feed(self, trial: Trial) -> list[Score]:
+        outputs = self._outputs(trial.precisions, len(self._end.feeds))
+        return self._end.each_after_quantising(outputs)
+
     def device_ms(self, trial: Trial) -> float | None:
         """Give the typical estimate for the chip that was asked for."""
         target, planned = self._evaluator.devices.npu.target, trial.planned
@@ -120,10 +124,8 @@ class Chooser:
 
     def _time(self, trial: Trial) -> float:
         """On the caller's chip, or else on the one that the target can estimate."""
-        names = [
-            trial.precisions.usual,
-            *[trial.precisions.other] * bool(trial.precisions.in_other),
-        ]
+        mix = trial.precisions
+        names = (mix.usual, mix.other) if mix.in_other else (mix.usual,)
         usual = fmean(_USUAL_TIMES.get(name, 1) for name in names)
         return self.device_ms(trial) or trial.planned.time or usual
 
@@ -179,7 +181,8 @@ class Chooser:
             pair = precisions.usual, precisions.other
             mixes = (t.precisions for t in self.trials if t.precisions.in_other)
             earlier = sum((each.usual, each.other) == pair for each in mixes)
-            name += f" with {'still ' * (earlier - 1)}{'more ' * bool(earlier)}{precisions.other}"
+            more = ["", "more ", "still more "][min(earlier, 2)]
+            name += f" with {more}{precisions.other}"
         self._evaluator.progress(f"trying {name}", 0, 1)
         evaluator = self._evaluator.of_quantised(self.quantiser.prepared(precisions))
         recipe = replace(self.fit.recipe, decisions=(), precisions=precisions)
