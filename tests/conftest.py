@@ -43,8 +43,11 @@ def cache_folder(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def in_process():
+def in_process(request):
     """For tests of logic, on targets that do not crash."""
+    if request.node.get_closest_marker("with_children"):
+        yield
+        return
     from tests.support.cpu_target import without_children
 
     with without_children():

@@ -69,6 +69,7 @@ def test_a_masked_transformer_runs_whole_on_a_chip_without_floats(tmp_path, fill
     assert stock.snr(*outputs_on_a_new_feed(model, feed)) > 36
 
 
+@pytest.mark.with_children
 def test_scores_survive_beside_boxes_and_the_bytes_repeat(tmp_path):
     model, feed = boxes_and_scores(tmp_path)
     flags = {"inputs": feeds_like(feed), "quantize": "w8a8", "speed": "off", "cache": False}

@@ -98,8 +98,12 @@ def numbers(
 
 
 def overall(expected: Any, actual: Any, scale: Scale) -> float:
-    """Give only the first figure of `numbers`, for expected values that are all finite."""
-    if expected.shape != actual.shape or not np.isfinite(actual).all():
+    """Give only the first figure of `numbers`, by the elements that are expected to be finite."""
+    if expected.shape != actual.shape:
+        return BROKEN
+    known = np.isfinite(expected)
+    expected, actual = expected[known], actual[known]
+    if not np.isfinite(actual).all():
         return BROKEN
     error = actual.astype(np.float64) - expected
     size = max(float(rms(expected)), scale.least) or 1.0

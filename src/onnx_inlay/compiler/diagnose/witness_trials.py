@@ -4,8 +4,6 @@ import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from onnx_inlay.compiler.analysis.facts import Facts
 from onnx_inlay.compiler.analysis.intervals import MARGIN
 from onnx_inlay.compiler.compare import metrics, silence
@@ -70,10 +68,7 @@ class Trial:
         chosen = [self._expected[n] for n in positions] or self._expected
         scores = []
         for expected, found in zip(chosen, actual, strict=True):
-            telling = (name for name in self._names if np.isfinite(expected[name]).all())
-            overall = (
-                metrics.overall(expected[name], found[name], self._scales[name]) for name in telling
-            )
+            overall = (metrics.overall(expected[n], found[n], self._scales[n]) for n in self._names)
             scores.append(min(overall, default=EXACT))
         return scores
 

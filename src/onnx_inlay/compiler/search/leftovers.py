@@ -9,6 +9,7 @@ from onnx_inlay.artifact.plan import Hazard, InputRange
 from onnx_inlay.compiler.analysis.domains import FARTHEST, Domain
 from onnx_inlay.compiler.analysis.hazards import hazards
 from onnx_inlay.compiler.analysis.intervals import MARGIN, Interval
+from onnx_inlay.compiler.analysis.sensitivity import Use
 from onnx_inlay.compiler.compare.metrics import Score
 from onnx_inlay.compiler.ir.graph import QUANTISE, Graph
 from onnx_inlay.compiler.search.evaluation import Evaluation
@@ -78,10 +79,11 @@ def warning(hazard: Hazard) -> str:
 
 
 def _checked(best: Evaluation, name: str, domain: Domain) -> Interval:
+    is_a_quantity = domain.kind in ("signal", "count") and Use.SIGNAL in domain.uses.direct
+    if best.quantised != "no" and is_a_quantity:
+        return _quantised_range(best.graph, name) or domain.sampled
     if domain.kind != "signal":
         return domain.usual
-    if best.quantised != "no":
-        return _quantised_range(best.graph, name) or domain.sampled
     own = (t.witness for t in best.witnessed if t.witness.admitted and name in t.witness.changes)
     margin = min((witness.margin for witness in own), default=MARGIN)
     peak = margin * domain.sampled.peak

@@ -6,6 +6,7 @@ from functools import partial
 
 from onnx_inlay.compiler.analysis import magnitudes
 from onnx_inlay.compiler.analysis.hazards import ALL_MASKED, Hazard, hazards
+from onnx_inlay.compiler.analysis.sensitivity import Use, own_use
 from onnx_inlay.compiler.compare.end_to_end import EndToEnd
 from onnx_inlay.compiler.compare.marks import CLEAN, SPARE, WORTHWHILE
 from onnx_inlay.compiler.compare.metrics import BROKEN, Score
@@ -82,12 +83,14 @@ def _strains(evaluation: Evaluation, nodes: Collection[int]) -> dict[int, str]:
 
 
 def _uncured(evaluation: Evaluation) -> list[Hazard]:
-    def is_guarded(node: int) -> bool:
-        maker = evaluation.prepared.makers.get(evaluation.graph.nodes[node].name)
-        return maker is not None and maker.rule == "log_with_its_floor"
+    found, nodes = hazards(evaluation.facts, evaluation.cut.on_npu), evaluation.graph.nodes
+    return [hazard for hazard in found if not _is_guarded(evaluation, nodes[hazard.node].name)]
 
-    found = hazards(evaluation.facts, evaluation.cut.on_npu)
-    return [hazard for hazard in found if not is_guarded(hazard.node)]
+
+def _is_guarded(evaluation: Evaluation, name: str) -> bool:
+    """Is it part of a Log that has been given its floor?"""
+    maker = evaluation.prepared.makers.get(name)
+    return maker is not None and maker.rule == "log_with_its_floor"
 
 
 def _still_there(names: Collection[str]) -> Severity:
@@ -119,7 +122,7 @@ def _on_a_witness(
     for issue in issues:
         reason = reasons.hazardous(issue.evidence)
         issue = replace(issue, kind="hazardous", reason=reason, inputs=inputs, any_rule=True)
-        yield issue if is_ruined else _for_free(issue)
+        yield issue if is_ruined or _amplifies(evaluation, issue) else _for_free(issue)
     if not issues:
         yield from _of_rewrites(evaluation, witness, tried.simulated_db, why)
 
@@ -133,6 +136,17 @@ def _quality(evaluation: Evaluation, witness: Witness, end: EndToEnd) -> blame.Q
     except ChildError:
         pass
     return lambda _: BROKEN
+
+
+def _amplifies(evaluation: Evaluation, issue: Issue) -> bool:
+    """Is one of its nodes infinite at zero? A feed that is a little harsher would then ruin it."""
+    graph, own = evaluation.graph, (n for n in issue.nodes if n not in evaluation.prepared.makers)
+    guarded = (n for n in issue.nodes if _is_guarded(evaluation, n))
+    return any(
+        graph.nodes[node].op_type == "Log" or Use.DIVISOR in own_use(graph, node, slot)
+        for node in graph.named([*own, *guarded])
+        for slot in range(len(graph.nodes[node].input))
+    )
 
 
 def _for_free(issue: Issue) -> Issue:
