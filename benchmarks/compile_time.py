@@ -20,7 +20,7 @@ from benchmarks.processes import STOCK, timed
 from tests.support import stock
 from tests.support.nets import Net
 
-TURNS = 3
+TURNS = int(os.environ.get("INLAY_TURNS", 3))
 WORDS = ["harbour", "sixty", "quiet", "bridge", "oxygen", "velvet", "margin", "copper"]
 
 

@@ -107,6 +107,7 @@ def stock_result(model, reference):
     return []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", corpus("public/**/*.onnx", "public/**/*.ort"))
 def test_a_model_loads_and_converts_as_stock_runs_it(tmp_path, model):
     try:

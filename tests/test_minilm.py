@@ -26,6 +26,7 @@ def test_a_warm_load_is_bit_equal_to_stock_and_maps_every_weight():
 
 
 @pytest.mark.plugin
+@pytest.mark.slow
 def test_float_runs_wholly_on_the_npu(tmp_path):
     model = download(MINILM, "onnx/model.onnx")
     plan = compiled(model, minilm_feed(), artifact=tmp_path / "out.onnx", dims=DIMS, least_snr=33)
