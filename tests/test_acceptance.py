@@ -200,7 +200,7 @@ def test_a_long_compile_says_how_long_it_will_take(caplog):
         forecast.announce(Emulation("normal", 0.1), feeds=20, variants=1)
         assert not caplog.text
         forecast.announce(Emulation("normal", 60), feeds=20, variants=1)
-    assert "about 7 minutes" in caplog.text
+    assert "about 6 minutes" in caplog.text
     assert "--effort quick would save about 4 minutes" in caplog.text
 
 

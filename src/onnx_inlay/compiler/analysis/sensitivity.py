@@ -66,7 +66,7 @@ def passes_on(graph: Graph, node: int, slot: int) -> bool:
     op_type = graph.nodes[node].op_type
     if own_use(graph, node, slot) & ANY_SIZE or contracts(graph, node):
         return False
-    bounding = ops.APPROXIMATED, ops.NORMALISATIONS, ops.COMPARISONS, ops.RANKINGS
+    bounding = ops.APPROXIMATED, ops.NORMALISATIONS, ops.COMPARISONS, ops.RANKINGS, ops.MEASURES
     return not (graph.is_qdq(node) or any(op_type in family for family in bounding))
 
 

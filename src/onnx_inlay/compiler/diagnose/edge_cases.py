@@ -25,6 +25,8 @@ from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.targets.protocol import BadRegion
 
+_SCALING = ops.SCALES_WITH_FIRST | ops.SCALES_WITH_ALL | ops.MOVES_DATA | {"Mul"}
+
 
 class EdgeCase(NamedTuple):
     inputs: Inputs
@@ -104,13 +106,14 @@ def _forcing(reference: Reference, forced: Feed, piece: Piece) -> list[Feed]:
 
 
 def _with_larger_floats(facts: Facts, reference: Reference, groups: Parts) -> EdgeCase:
-    """A product only scales with its input, but a table or a fit may end."""
+    """A sum or a product only scales with its input, but a table or a fit may end."""
     graph = facts.graph
     light = [
         group
         for group in groups
         if total_macs(graph, group)
         and not any(contracts(graph, node) for node in group)
+        and not all(graph.nodes[node].op_type in _SCALING for node in group)
         and any(graph.values[name].is_float for name in graph.boundary(group)[0])
     ]
     feeds_for = partial(_larger, facts.without_ranges, reference)

@@ -34,8 +34,8 @@ _LONGEST_CHAIN = 8
 """Groups. The plugin's longest fusion has fewer."""
 _MERGES = ops.family("Add Concat Max Min Sub Sum Where")
 """One input of these can drown out another."""
-_MOST_SECONDS_ALONE = 1.0
-"""For the groups that run although another of their kind does."""
+_MOST_SECONDS_ALONE = 0.25
+"""For the parts that run besides one group of each kind."""
 _MOST_BYTES_ALONE = 1 << 21
 """An emulator spends longer on the bytes that cross than on the arithmetic."""
 
@@ -119,16 +119,19 @@ class Prober:
         chain_kinds: Sequence[Sequence[Part]],
         emulation: Emulation,
     ) -> list[Part]:
-        """Give one group of each kind, and all else that costs little."""
-        affordable = self._affordable(self._groups)
-        chosen = [*(kind[0] for kind in kinds), *affordable]
+        """Give one group of each kind, and the other parts that cost little."""
         if not emulation.is_cheap:
-            return chosen + self._affordable([kind[0] for kind in chain_kinds])
+            working = (kind[0] for kind in kinds if not self._only_reshapes(kind[0]))
+            return [*working, *self._affordable([kind[0] for kind in chain_kinds])]
+        chosen = [*(kind[0] for kind in kinds), *self._affordable(self._groups)]
         heads = {group[0] for group in chosen}
         for first, *others in chain_kinds:
             chosen.append(first)
             chosen += (c for c in others if not heads >= {self._group_of[n][0] for n in c})
         return chosen
+
+    def _only_reshapes(self, part: Part) -> bool:
+        return all(self._graph.nodes[node].op_type in ops.RESHAPES for node in part)
 
     def _sorted(self, probes: Sequence[Probe]) -> Probed:
         found = Probed()
@@ -192,7 +195,7 @@ class Prober:
 
     def _by_work(self, parts: Sequence[Part], cases: Sequence[EdgeCase]) -> list[Sequence[Part]]:
         """Each case runs its whole batch again, so heavy parts are kept apart from it."""
-        if seconds(self._graph, [*chain(*parts)]) * len(cases) <= _MOST_SECONDS_ALONE / 2:
+        if seconds(self._graph, [*chain(*parts)]) * len(cases) <= _MOST_SECONDS_ALONE:
             return [parts]
         concerned = [{*map(tuple, case.groups)} for case in cases]
         alike: dict[tuple[bool, ...], list[Part]] = {}

@@ -10,7 +10,7 @@ from onnx_inlay.compiler.compare import metrics, silence
 from onnx_inlay.compiler.compare.baseline import ranges_in
 from onnx_inlay.compiler.compare.end_to_end import EndToEnd
 from onnx_inlay.compiler.compare.metrics import BROKEN, EXACT
-from onnx_inlay.compiler.compare.noise_model import KERNELS, Noise
+from onnx_inlay.compiler.compare.noise_model import KERNELS, ROUNDING, Noise
 from onnx_inlay.compiler.compare.reference import Reference
 from onnx_inlay.compiler.diagnose.witnesses import Witness, for_the_model
 from onnx_inlay.compiler.execution.cpu import Cpu
@@ -126,7 +126,9 @@ def _scored(
     mark: float,
     emulate: Emulate | None,
 ) -> list[Tried]:
-    found = [Tried(*pair) for pair in zip(witnesses, trial.simulated(on_npu), strict=True)]
+    # The kernels' errors are taken at their worst, which only the emulator can correct.
+    scores = trial.simulated(on_npu, KERNELS if emulate else ROUNDING)
+    found = [Tried(*pair) for pair in zip(witnesses, scores, strict=True)]
     doubtful = [n for n, each in enumerate(found) if each.simulated_db <= mark]
     if not (doubtful and emulate and trial.shows_in_outputs):
         return found

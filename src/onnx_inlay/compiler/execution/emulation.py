@@ -12,10 +12,10 @@ _MACS_PER_SECOND, _ELEMENTS_PER_SECOND = 150e6, 15e6
 """Of the emulator, on one core."""
 _CHEAP = 0.05
 """Seconds. Opening a session takes as long, so such a run is not worth saving."""
-_FOR_FEEDS = 5.0
+_FOR_FEEDS = 3.0
 """Seconds of runs of the whole, if that is more than the fewest take."""
-_FEWEST_FEEDS = 3
-"""The worst by simulation and, with bounds, the shortest and the longest."""
+_FEWEST_FEEDS = 2
+"""The worst by simulation, and another: with bounds, that of the other extreme."""
 _MINUTES = 120.0
 _RUNS_IN_A_HUNT = 20
 """What a bisection takes, counted in runs of the whole."""

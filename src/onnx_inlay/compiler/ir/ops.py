@@ -19,6 +19,8 @@ MOVES_DATA = REARRANGES | family(
     GatherBlockQuantized Pad QuantizeLinear Shape Size
     """
 )
+MEASURES = family("Shape Size")
+"""They read nothing of their input but its shape."""
 INDEXES = family("Gather GatherElements GatherND Scatter ScatterElements ScatterND")
 """Their second input holds indices into their first."""
 COMPARISONS = family("Equal Greater GreaterOrEqual Less LessOrEqual")
