@@ -26,7 +26,7 @@ from onnx_inlay.compiler.execution.emulation import Emulation, seconds
 from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.patterns import by_kernel
-from onnx_inlay.compiler.partition.batches import batches
+from onnx_inlay.compiler.partition.batches import batches, weight_bytes
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.prepare.prepared import Prepared
 
@@ -166,9 +166,10 @@ class Prober:
         return scores
 
     def _affordable(self, parts: Sequence[Part]) -> list[Part]:
-        """Give the smallest parts, until too many bytes cross or they take too long."""
+        """Give the smallest parts, until they have too many bytes or take too long."""
         graph = self._graph
         sizes = {p: sum(graph.values[n].size for n in chain(*graph.boundary(p))) for p in parts}
+        sizes = {part: size + weight_bytes(graph, part) for part, size in sizes.items()}
         ranked = sorted(parts, key=sizes.__getitem__)
         crossing = accumulate(sizes[part] for part in ranked)
         times = accumulate(seconds(graph, part) for part in ranked)
