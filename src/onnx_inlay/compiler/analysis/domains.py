@@ -75,6 +75,10 @@ def domains(
             size = arithmetic.largest / 2 if is_signal else FARTHEST
             farthest = _limited(graph, name, usual.hull(_reaching(sampled, size, kind)))
             usual = usual if Use.SIGNAL in direct else farthest
+        elif kind == "mask" and graph.values[name].dtype.kind == "i":
+            # Only its samples say that it is one, unless the graph reads it so too.
+            is_sure = roles.is_mask(name, is_float=False)
+            farthest = usual if is_sure else _limited(graph, name, Interval(-FARTHEST, FARTHEST))
         own = Interval(*given[name]) if name in given else None
         found[name] = Domain(kind, sampled, usual, farthest, use, own)
     return found

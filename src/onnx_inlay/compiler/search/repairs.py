@@ -9,7 +9,7 @@ from onnx_inlay.artifact.plan import Repair
 from onnx_inlay.compiler.emit.bug_reports import save_failure
 from onnx_inlay.compiler.ir.pieces import Piece, cut_out
 from onnx_inlay.compiler.partition import reasons
-from onnx_inlay.compiler.recipe import Decision, Demotion, Rewrite
+from onnx_inlay.compiler.recipe import Decision, Demotion, Move, Rewrite
 from onnx_inlay.compiler.request import Checks
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.issue import Issue
@@ -79,10 +79,13 @@ def _said(decision: Decision, user_nodes: Sequence[str]) -> str:
 def _described(issue: Issue, before: Evaluation, after: Evaluation, first: Decision) -> Repair:
     graph, user_nodes = after.graph, after.prepared.provenance.names
     accepted = before.graph.names(before.cut.placement.accepted)
+    accepted += first.nodes if isinstance(first, Move) else ()  # a rewrite may have been undone
     moved = sorted(set(graph.named(accepted)) - after.cut.placement.accepted.keys())
     guilty = [n for n in moved if after.cut.on_cpu[n] != reasons.FOLLOWS_A_REPAIR]
     ops, changed = reasons.op_types(graph, guilty), graph.names(moved)
-    repair = partial(Repair, issue.evidence, nodes=user_nodes(issue.places[0]))
+    repair = partial(
+        Repair, issue.evidence, nodes=before.prepared.provenance.names(issue.places[0])
+    )
     if isinstance(first, Rewrite):
         alike = [
             new for new in after.recipe.rewrites if (new.rule, new.why) == (first.rule, first.why)
