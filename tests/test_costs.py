@@ -97,9 +97,10 @@ SCORES_AND_SUM = 2 * (2 * 4 * 5 * 7 * 8)  # batch, heads, queries, keys, head si
         recurrent("RNN", 1),
         recurrent("GRU", 3),
         recurrent("LSTM", 4),
-        (cross_attention, SCORES_AND_SUM),
+        # These two are spelt out, so the queries' scale and the Softmax count too.
+        (cross_attention, SCORES_AND_SUM + 2 * 5 * 32 + 2 * 4 * 5 * 7),
+        (projecting_attention, 2 * 5 * 32 * (96 + 1) + 2 * 4 * 5 * 5 * (2 * 8 + 1)),
         (standard_attention, SCORES_AND_SUM),
-        (projecting_attention, 2 * 5 * 32 * 96 + 2 * (2 * 4 * 5 * 5 * 8)),
         (branches, 2 * 4 * 64 * 64),
         (loop, 6 * 4 * 64 * 64),
     ],

@@ -79,7 +79,8 @@ def test_a_matrix_that_would_blow_up_is_refused():
 
 def test_the_manual_lists_every_rule_in_order_and_says_which_are_exact():
     page = (Path(__file__).parents[1] / "docs/rules.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `(\w+)`( †)? \|.*\| (yes|no)[^|]* \|$", page, re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)`( [†‡])? \|.*\| (yes|no)[^|]* \|$", page, re.MULTILINE)
     assert rows == [
-        (rule.name, " †" * rule.for_speed, "yes" if rule.exact else "no") for rule in RULES
+        (rule.name, " †" * rule.for_speed + " ‡" * rule.grows, "yes" if rule.exact else "no")
+        for rule in RULES
     ]

@@ -1,5 +1,6 @@
 """What tuning keeps and what it takes back, on a target whose times are made up."""
 
+import numpy as np
 import pytest
 
 import onnx_inlay as inlay
@@ -109,3 +110,19 @@ def test_all_rules_share_one_budget_of_nodes(tmp_path, monkeypatch):
     plan = inlay.plan(model, TimedTarget({}, refuses={"Neg"}))
     assert [len(each.nodes) for each in plan.rewrites] == [2]
     assert "it would add over" in plan.blockers[0].next_step
+
+
+def test_an_op_with_no_cost_is_priced_by_its_relative_or_by_its_bytes(tmp_path):
+    def saved_us(activation, times, uncosted):
+        net = Net()
+        model = net.save(tmp_path, activation(net, net.input((450, 500))))
+        target = TimedTarget(times | {uncosted: 0}, uncosted={uncosted})
+        return sum(each.saved_us for each in inlay.plan(model, target, speed="tune").rewrites)
+
+    def rms_norm(net, x):
+        return net.Div(x, net.Sqrt(net.ReduceMean(net.Mul(x, x), np.array([1]))))
+
+    times = {"Div": 500, "LayerNormalization": 200}
+    assert saved_us(rms_norm, times, "SimplifiedLayerNormalization") == 503 - 200
+    # It reads 450,000 bytes of fp16 and writes as many, at 45,000 a microsecond.
+    assert saved_us(squared, {"Pow": 500}, "Mul") == 500 - 20

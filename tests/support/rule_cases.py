@@ -288,15 +288,6 @@ def rotary_by_halves(net, rng):
     return net.RotaryEmbedding(x, positions, *tables, **settings, **MS)
 
 
-def multi_head_attention(net, rng):
-    batch, heads, length = sizes(rng, 3, 2)
-    parts = [net.input((batch, length, heads * 4), name) for name in "qkv"]
-    mask = net.random.integers(0, 4, (batch, length), np.int32) * (net.normal(batch, 1) > -0.5)
-    extras = [net.normal(heads * 12), net.input(name="mask", value=mask)][: rng.randint(0, 2)]
-    settings = {"unidirectional": rng.randint(0, 1), "mask_filter_value": rng.choice([-3.0, -1e30])}
-    return net.MultiHeadAttention(*parts, *extras, num_heads=heads, **settings, **MS)
-
-
 def group_query_attention(net, rng):
     groups, share, length = sizes(rng, 2, 1, 3) + sizes(rng, 1, 2, 6)
     counts = {"q": groups * share, "k": groups, "v": groups}
@@ -694,6 +685,101 @@ def rows_as_image(net, rng):
     hidden = net.Gelu(net.Add(anchor, net.normal(*rng.choice([(8,), (1, 8)]))))
     y = net.Add(net.dense(net.Mul(hidden, anchor), 8), x)
     return anchor, [net.Softmax(y, axis=0), hidden]
+
+
+def alone_on_fewer_axes(net, rng):
+    x, kind = net.input([rng.randint(1, 2), 4, *sizes(rng, 3, 3, 6)]), rng.randrange(6)
+    if kind == 0:
+        norm, count = rng.choice([(net.InstanceNormalization, 2), (net.BatchNormalization, 4)])
+        return norm(x, *(abs(net.normal(4)) for _ in range(count)))
+    if kind == 1:
+        return net.GroupNormalization(x, net.normal(4), net.normal(4), num_groups=2)
+    if kind == 2:
+        pads = ints(0, 0, *sizes(rng, 3, 0, 2), 0, 0, *sizes(rng, 3, 1, 2))
+        return net.Pad(x, pads, 1.5, mode=rng.choice(["constant", "edge", "reflect"]))
+    if kind == 3:
+        windows = {"kernel_shape": sizes(rng, 3, 2, 3), "strides": sizes(rng, 3, 1, 2)}
+        return rng.choice([net.AveragePool, net.MaxPool])(x, pads=sizes(rng, 6, 0, 1), **windows)
+    modes = {"mode": rng.choice(["nearest", "linear"])}
+    modes["coordinate_transformation_mode"] = rng.choice(["half_pixel", "align_corners"])
+    if kind == 4:
+        return net.Resize(x, "", "", ints(*net.feed[x].shape[:2], *sizes(rng, 3, 7, 9)), **modes)
+    return net.Resize(x, "", np.float32([1, 1, *rng.choices([0.7, 1.5, 2], k=3)]), **modes)
+
+
+def sample_every_plane(net, rng):
+    batch, reach = rng.randint(1, 2), rng.choice([1, 1.5, 4])
+    grid = np.float32(net.random.uniform(-reach, reach, (batch, *sizes(rng, 3, 2), 3)))
+    x = net.input((batch, rng.randint(1, 3), *sizes(rng, 3, 2, 5)))
+    settings = {"mode": rng.choice(["linear", "linear", "nearest"])}
+    settings["padding_mode"] = rng.choice(["zeros", "border", "reflection"])
+    grid = net.input(name="grid", value=grid)
+    return net.GridSample(x, grid, align_corners=rng.randint(0, 1), **settings)
+
+
+gather_the_corners = sample_every_plane
+
+
+def write_by_slices(net, rng):
+    shape, reduction = sizes(rng, rng.randint(2, 5), 2, 5), rng.choice(["none", "none", "add"])
+    x = net.input(shape) if rng.random() < 0.7 else np.zeros(shape, np.float32)
+    box = [np.arange(n)[rng.randint(0, 1) :: rng.choice([1, 1, 2])] - n * (n == 3) for n in shape]
+    if rng.random() < 0.3:
+        axis = rng.randrange(len(shape))
+        line = box[axis].reshape([-1] + [1] * (len(shape) - axis - 1))
+        indices = np.broadcast_to(line, [*shape[:axis], line.size, *shape[axis + 1 :]])
+        updates = net.input(indices.shape, "new")
+        return net.ScatterElements(x, indices, updates, axis=axis, reduction=reduction)
+    depth = rng.randint(1, len(shape))
+    indices = np.stack(np.meshgrid(*box[:depth], indexing="ij"), axis=-1)
+    if rng.random() < 0.3:
+        indices = net.random.permutation(indices.reshape(-1, depth))[:5]
+    updates = net.input((*indices.shape[:-1], *shape[depth:]), "new")
+    y = net.ScatterND(x, indices, updates, reduction=reduction)
+    return y, [net.ScatterND(y, ints([0]), net.input((1, *shape[1:]), "first"))]
+
+
+def scatter_by_comparing(net, rng):
+    shape, points = sizes(rng, rng.randint(1, 4), 2), rng.randint(1, 9)
+    x, reduction = net.input(shape), rng.choice(["add", "add", "max", "min"])
+    if rng.random() < 0.3:
+        limits = np.array(shape[: rng.randint(1, len(shape))])
+        indices = integers(net, (points, len(limits)), -limits, limits)
+        updates = net.input((points, *shape[len(limits) :]), "new")
+        return net.ScatterND(x, indices, updates, reduction=reduction)
+    axis = rng.randrange(len(shape))
+    full = [*shape[:axis], points, *shape[axis + 1 :]]
+    few = [size if each == axis else rng.choice([1, size]) for each, size in enumerate(full)]
+    indices = net.Expand(integers(net, few, -shape[axis], shape[axis]), ints(*full))
+    return net.ScatterElements(x, indices, net.input(full, "new"), axis=axis, reduction=reduction)
+
+
+def sum_by_cell(net, rng):
+    cells, points = rng.randint(2, 200), rng.choice([5, 400])
+    places, updates = net.random.integers(0, cells, (points, 1)), net.input((points, 3), "new")
+    x = net.input((cells, 3)) if rng.random() < 0.5 else np.zeros((cells, 3), np.float32)
+    if rng.random() < 0.5:
+        return net.ScatterND(x, places, updates, reduction="add")
+    return net.ScatterElements(x, places.repeat(3, axis=1), updates, reduction="add")
+
+
+def unpool_by_comparing(net, rng):
+    count, size = rng.randint(1, 3), rng.randint(2, 3)
+    shape = [rng.randint(1, 2), 2, *sizes(rng, count, 5, 8)]
+    x = net.Relu(net.input(shape))  # for its ties
+    windows = {"kernel_shape": [size] * count, "strides": [rng.randint(2, size)] * count}
+    windows["pads"] = [rng.randint(0, 1)] * (2 * count)
+    pooled, indices = net.MaxPool(x, outputs=2, **windows)
+    values = rng.choice([pooled, net.Add(pooled, 1.0)])
+    if rng.random() < 0.5:
+        y = net.MaxUnpool(values, indices, ints(*shape), **windows)
+    else:  # as PyTorch exports it, with indices that count within each plane
+        _, own = net.MaxPool(x, kernel_shape=[1] * count, outputs=2)
+        starts = net.Slice(own, ints(*[0] * count), ints(*[1] * count), ints(*range(2, 2 + count)))
+        flat = (net.Reshape(each, ints(0, 0, -1)) for each in (net.Sub(indices, starts), values))
+        zeros = np.zeros((*shape[:2], np.prod(shape[2:])), np.float32)
+        y = net.ScatterElements(zeros, *flat, axis=2)
+    return rng.choice([pooled, y]), [y]
 
 
 def divide_by_two_roots(net, rng):

@@ -16,6 +16,7 @@ from onnx_inlay.compiler.accept import AS_PACKAGED, Finishing, accept, require, 
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.packaging import listed, package, save_graphs, store_plans, variant_paths
 from onnx_inlay.compiler.placing import Variant, place
+from onnx_inlay.compiler.prepare.fused_ops.expansion import runnable
 from onnx_inlay.compiler.preparing import prepare
 from onnx_inlay.compiler.quantising import precisions
 from onnx_inlay.compiler.request import Job, Request
@@ -74,7 +75,7 @@ def find_variants(
     """Give each job its best precision and recipe. Each inherits the cures of the one before."""
     variants: list[Variant] = []
     repairs = Repairs(request.checks, devices.npu.target)
-    for job in jobs:
+    for job in (runnable(job, devices.cpu) for job in jobs):
         source = prepare(job, request, variants, len(jobs), devices, progress)
         with precisions(source) as choice:
             for candidate in choice.best_first():

@@ -6,8 +6,10 @@ from typing import NamedTuple
 from onnx_inlay.artifact import plan as record
 from onnx_inlay.compiler.ir.costs import macs
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE
+from onnx_inlay.compiler.padding.draft import FOR_PADDING
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.partition.reasons import describe
+from onnx_inlay.compiler.prepare.fused_ops.writer import PLAIN
 from onnx_inlay.compiler.recipe import Reason
 from onnx_inlay.feeds.roles import scalar
 
@@ -100,11 +102,15 @@ class NodeRows:
         return sorted(parts, key=lambda node: -macs(self._graph, node))[:1]
 
     def _telling(self, parts: Sequence[int]) -> list[int]:
-        """A part that only reshapes beside a cut does not put a node on that device."""
-        working = [
-            n for n in parts if macs(self._graph, n) or (r := self._reason(n)) is None or r.blocks
-        ]
-        return working or list(parts)
+        """A part that only reshapes beside a cut, or works out sizes, puts no node on the CPU."""
+
+        def tells(node: int) -> bool:
+            reason = self._reason(node)
+            if reason is None or reason.blocks:
+                return True
+            return reason != FOR_PADDING and macs(self._graph, node) > 0
+
+        return [*filter(tells, parts)] or list(parts)
 
     def _reason(self, node: int) -> Reason | None:
         return self._cut.on_cpu.get(self._graph.owner.get(node, node))
@@ -131,6 +137,8 @@ class NodeRows:
         names = graph.names(self._parts[index])
         if rules := {self._makers[name].rule: None for name in names if name in self._makers}:
             return f"rewritten by {', '.join(rules)}"
+        if any(PLAIN in name for name in names):
+            return "spelt out as plain ops"
         if host in self._cut.placement.in_float and not self._reason(host):
             return f"runs in float. In its quantised form, {self._cut.placement.in_float[host]}"
         others = [source[other].name for other in origins if other != index]

@@ -39,6 +39,11 @@ AT_THE_CUT = Reason(
     "Nothing to change.",
     blocks=False,
 )
+CASTS_AT_THE_EDGE = Reason(
+    "it converts between the model's fp16 and float32, which is what the NPU quantises",
+    "Nothing to change.",
+    blocks=False,
+)
 IDLE = Reason(
     "its partition would only move, cast or quantise data",
     "Pass --keep-idle to keep such partitions on the NPU.",

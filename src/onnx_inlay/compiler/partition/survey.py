@@ -68,6 +68,13 @@ def is_float_op(graph: Graph, nodes: Sequence[int]) -> bool:
     return not any(map(graph.is_qdq, nodes)) and any(graph.values[name].is_float for name in names)
 
 
+def _casts_at_the_edge(graph: Graph, node: int) -> bool:
+    ends = (*graph.reads[node], *graph.writes[node])
+    if graph.nodes[node].op_type != "Cast" or not all(graph.values[n].is_float for n in ends):
+        return False
+    return ends[0] in graph.inputs or ends[1] in graph.outputs
+
+
 class _Draft:
     """A placement while it is being worked out."""
 
@@ -205,6 +212,8 @@ class _Draft:
             reason = reasons.refused(graph, graph.centre(live), group.refusal, self._npu.target)
             if is_float_op(graph, live) and not self._npu.computes_floats():
                 reason = reasons.must_be_quantised(self._npu.target.soc, self._is_quantised)
+                if all(_casts_at_the_edge(graph, node) for node in live):
+                    reason = reasons.CASTS_AT_THE_EDGE
             self._on_cpu |= dict.fromkeys(live, reason)
 
     def _record_constants(self, group: Group) -> None:

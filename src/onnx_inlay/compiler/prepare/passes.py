@@ -7,9 +7,11 @@ from typing import Any
 from onnx_inlay.compiler.ir import order
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.prepare import constants, labels, shapes, weights
+from onnx_inlay.compiler.prepare.fused_ops.expansion import spell_out
 from onnx_inlay.compiler.prepare.offset_windows import fix_window_sizes
 from onnx_inlay.compiler.prepare.optimise import optimised
 from onnx_inlay.compiler.prepare.tracing import trace
+from onnx_inlay.compiler.prepare.widening import widen
 from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.feeds.constants import freeze_inputs
 from onnx_inlay.feeds.interface import Sizes, show_shape
@@ -36,11 +38,13 @@ def write_prepared(
     sizes: Sizes,
     bake: Sequence[str],
     as_written: str | None,
+    widens: bool,
     earlier: Mapping[str, weights.Place],
     folder: Path,
 ) -> dict[str, Any]:
     """Returns what is known about the result. `as_written` is a reason not to optimise.
 
+    If it `widens`, fp16 becomes float32.
     `earlier` has the weights that another entry holds already.
     """
     source = Source.from_file(path, base_dir)
@@ -65,6 +69,7 @@ def write_prepared(
     source_nodes = labels.label(model)
     labelled = GraphProto.FromString(model.graph.SerializeToString())
     declared = shapes.forget_output_shapes(model.graph)
+    spell_out(model, skeleton.folder, every=as_written is None)
     if as_written is None:
         fix_window_sizes(model, skeleton.folder)
         _adopt(model, optimised(model, skeleton.folder, folder))
@@ -73,6 +78,8 @@ def write_prepared(
         _hoist_constants(model.graph)
     order.tidy(model)
     constants.densify(model, folder)
+    if widens and widen(model, folder):
+        notes.append("Its fp16 parts were taken as float32, to be quantised.")
     constants.fold(model, folder)
     constants.give_each_reader_a_chain(model)
     labels.restore_in_bodies(model.graph, source_nodes)

@@ -30,7 +30,7 @@ from onnx_inlay.ort.errors import explain_refusal, plain_message
 from onnx_inlay.storage.stamps import digest
 from onnx_inlay.storage.store import Store, key
 
-_LAYOUT = 3
+_LAYOUT = 4
 """Of what an entry holds."""
 
 
@@ -75,7 +75,8 @@ class Preparer:
 
     def prepare(self, recipe: Recipe) -> Prepared:
         """Without the recipe's rewrites."""
-        choices = recipe.sizes, recipe.baked, recipe.as_written
+        is_to_be_quantised = bool(self._job.samples)
+        choices = recipe.sizes, recipe.baked, recipe.as_written, is_to_be_quantised
         if self._latest is None or self._latest[0] != choices:
             self._latest = choices, self._from_cache(choices)
         return self._latest[1]

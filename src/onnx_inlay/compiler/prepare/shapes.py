@@ -16,6 +16,7 @@ from onnx_inlay.ort.sessions import literal_options
 _RANK = "/inlay_rank"
 _SHAPED_LIKE = {
     "GreaterOrEqual": "Greater",
+    "GroupNormalization": "Identity",
     "LessOrEqual": "Less",
     "MeanVarianceNormalization": "Identity",
 }
@@ -36,7 +37,10 @@ def infer_values(model: ModelProto, folder: Path) -> dict[str, Value]:
     for node in (node for node in graph.node if not node.domain):
         if node.op_type in _SHAPED_LIKE:
             node.op_type = _SHAPED_LIKE[node.op_type]
-            del node.attribute[:]
+            del node.attribute[:], node.input[1 if node.op_type == "Identity" else 2 :]
+        elif node.op_type == "MaxUnpool" and any(node.input[2:]):  # its inference gives up there
+            node.op_type = "Reshape"
+            del node.attribute[:], node.input[1]
         elif steps := loops.trip_count(node, constants):
             results = loops.declared_results(node, steps)
             kept = [value for value in graph.output if value.name not in {r.name for r in results}]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.order import execution_order
 from onnx_inlay.compiler.ir.provenance import Provenance, SourceNode
+from onnx_inlay.compiler.prepare.fused_ops.writer import PLAIN
 from onnx_inlay.compiler.prepare.labels import labelled, out_of_branches
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import GraphProto
@@ -15,7 +16,7 @@ def trace(source: Sequence[SourceNode], before: GraphProto, after: Graph) -> Pro
     origins = {host: [index] for host, index in out_of_branches(before, after.nodes).items()}
     for host, node in enumerate(after.nodes):
         index = labelled(node.name)
-        if index is not None and node.op_type == source[index].op_type:
+        if index is not None and (node.op_type == source[index].op_type or PLAIN in node.name):
             origins[host] = [index]
     survivors = set(origins)
     hosts = {origins[host][0]: host for host in sorted(survivors, reverse=True)}

@@ -27,7 +27,10 @@ from onnx_inlay.compiler.rewrite.rules import (
     reductions,
     reshapes,
     scaling,
+    scatters,
     types,
+    unpooling,
+    volumes,
 )
 
 RULES = (
@@ -58,6 +61,10 @@ RULES = (
     integers.one_hot_by_comparing,
     indexing.gather_nd_as_gather,
     indexing.gather_planes,
+    unpooling.unpool_by_comparing,
+    scatters.write_by_slices,
+    scatters.sum_by_cell,
+    scatters.scatter_by_comparing,
     indexing.indices_from_the_start,
     indexing.trilu_as_where,
     indexing.blocks_by_transposing,
@@ -69,7 +76,6 @@ RULES = (
     layer_norms.centre_then_scale,
     layer_norms.add_then_norm,
     attention.rotary_by_halves,
-    attention.multi_head_attention,
     attention.group_query_attention,
     recurrences.unrolled_steps,
     loops.unrolled_loop,
@@ -79,7 +85,10 @@ RULES = (
     convolutions.zeros_for_dilation,
     convolutions.padding_apart,
     convolutions.sample_then_convolve,
+    volumes.sample_every_plane,
+    volumes.gather_the_corners,
     pools.pool_as_reduction,
+    rank.alone_on_fewer_axes,
     pools.max_pool_by_axis,
     pools.lp_pool_as_sums,
     linear_maps.axis_by_axis,
@@ -107,6 +116,8 @@ BEFORE_QUANTISING = (
     *(rule for rule in RULES if rule not in FUSING and (rule.exact or not rule.for_speed)),
 )
 """Quantised, an activation is one table, so it gains nothing from a fit that is fast in float."""
+FOR_INTEGERS = (scatters.write_by_slices,)
+"""They replace ops that a target takes in float alone, so they apply wherever they fit."""
 FOR_HUGE_DIVISORS = elementwise.divide_by_two_roots
 """It puts nodes on the CPU, so it is tried only for the hazard that it cures."""
 

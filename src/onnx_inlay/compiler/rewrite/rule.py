@@ -25,6 +25,8 @@ class Rule:
     """Is it also tried wherever it fits, to see if it is faster?"""
     for_quantised: bool
     """May it take an op that works on quantised integers themselves?"""
+    grows: bool
+    """Can its cost grow much faster than the op's? It is then kept only where it pays."""
     propose: Propose
 
     def takes(self, graph: Graph, node: int) -> bool:
@@ -44,6 +46,7 @@ def rule(
     for_range: bool = False,
     for_speed: bool = False,
     for_quantised: bool = False,
+    grows: bool = False,
 ) -> Callable[[Propose], Rule]:
     """Make a function a rule of the same name. It raises `UnfitError` where it does not apply."""
 
@@ -55,6 +58,7 @@ def rule(
             for_range,
             for_speed,
             for_quantised,
+            grows,
             propose,
         )
 

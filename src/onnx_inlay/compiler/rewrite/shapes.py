@@ -103,6 +103,17 @@ def take(op: Builder, x: Tensor, axis: int, places: Any) -> Tensor:
     return reshape(op, op.Concat(*slices, axis=axis) if slices[1:] else slices[0], shape)
 
 
+def concat(op: Builder, parts: Sequence[Tensor], axis: int) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    shape = parts[0].shape
+    if len(shape) <= op.context.target.fast_rank:
+        return op.Concat(*parts, axis=axis)
+    rows, length = math.prod(shape[:axis]), sum(part.shape[axis] for part in parts)
+    joined = op.Concat(*(reshape(op, part, [rows, part.size // rows]) for part in parts), axis=1)
+    return reshape(op, joined, [*shape[:axis], length, *shape[axis + 1 :]])
+
+
 def leading_pads(node: Node, kernel: Sequence[int]) -> list[int]:
     """The padding at the start of each spatial axis of a pool or a convolution."""
     mode, count = node.get("auto_pad", "NOTSET"), len(kernel)

@@ -1,7 +1,5 @@
 """ONNX Runtime's own attention ops, from matrix products and Softmax."""
 
-from typing import Any
-
 import numpy as np
 
 from onnx_inlay.compiler.ir import ops
@@ -13,8 +11,6 @@ from onnx_inlay.compiler.rewrite.views import Node, Tensor
 from onnx_inlay.targets.abilities import takes_attention
 
 _MASKED = -10_000.0
-_SWALLOWING = -1e8
-"""Float32 too loses the scores beside a lower fill, so a row that is all masked comes out even."""
 _TO_HEADS = [0, 2, 1, 3]
 
 
@@ -34,38 +30,6 @@ def rotary_by_halves(node: Node, op: Builder) -> Tensor:
     cos, sin = (take(op, table, 2, range(half)) for table in (cos, sin))
     y = _rotated(op, x, cos, sin, node.get("interleaved"))
     return y if node.x.rank == 4 else reshape(op, transpose(op, y, _TO_HEADS), node.y.shape)
-
-
-@rule("MultiHeadAttention")
-def multi_head_attention(node: Node, op: Builder) -> Replacement:
-    plain = {"query", "key", "value", "bias", "key_padding_mask", "attention_bias"}
-    require(_given(node) <= plain and all(x.rank == 3 for x in node.inputs[:3]), "no cache")
-    parts, start = node.inputs[:3], 0
-    for slot, part in enumerate(parts if node.input("bias") else ()):
-        parts[slot] = part + take(op, node.required("bias"), 0, range(start, start + part.shape[2]))
-        start += part.shape[2]
-    query, key, value = (_heads(op, part, node.get("num_heads")) for part in parts)
-    scores = _scores(node, op, query, key)
-    if extra := node.input("attention_bias"):
-        scores = scores + extra
-    future = np.triu(np.full(scores.shape[2:], node.get("unidirectional"), scores.dtype), 1)
-    if mask := node.input("key_padding_mask"):
-        require(mask.rank == 2, "a mask for each key")
-        scores = _padded(op, scores, mask, future, node.get("mask_filter_value", _MASKED))
-    if future.any():
-        scores = scores + future * (3 * _MASKED)
-    return [_attended(node, op, scores, value), key, value]
-
-
-def _padded(op: Builder, scores: Tensor, mask: Tensor, future: Any, fill: float) -> Tensor:
-    """A row that sees only padding gets no fill, as fp16 would lose its scores beside one."""
-    require(fill <= 0, "a fill that lowers the scores")
-    keys = reshape(op, mask, [mask.shape[0], 1, 1, mask.shape[1]])
-    kept = cast(op, op.Greater(keys, 0), scores.dtype)
-    is_live = op.ReduceMax(kept * (1 - future) if future.any() else kept, axes=[3], keepdims=1)
-    if fill < _SWALLOWING:
-        scores = scores * is_live
-    return scores + (1.0 - kept) * is_live * max(fill, _MASKED)
 
 
 @rule("GroupQueryAttention", for_speed=True)

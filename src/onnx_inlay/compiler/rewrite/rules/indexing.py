@@ -17,16 +17,25 @@ def gather_nd_as_gather(node: Node, op: Builder) -> Tensor:
     x, indices = node.inputs
     batch_axes, depth = node.get("batch_dims", 0), indices.shape[-1]
     sizes = x.shape[batch_axes : batch_axes + depth]
-    tuples = _from_the_start(op, reshape(op, indices, [indices.size // depth, depth]), sizes)
     batches, rows = math.prod(x.shape[:batch_axes]), math.prod(sizes)
-    row = op.constant(np.repeat(np.arange(batches) * rows, tuples.shape[0] // batches), np.int32)
-    for axis in range(depth):
-        row = row + op.Gather(tuples, axis, axis=1) * math.prod(sizes[axis + 1 :])
+    row = row_numbers(op, indices, sizes)
+    if batches > 1:
+        row = row + np.repeat(np.arange(batches) * rows, row.size // batches)
     table = reshape(op, x, [batches * rows, x.size // (batches * rows)])
     return reshape(op, op.Gather(table, row, axis=0), node.y.shape)
 
 
-def _from_the_start(op: Builder, indices: Tensor, sizes: int | list[int]) -> Tensor:
+def row_numbers(op: Builder, indices: Tensor, sizes: list[int]) -> Tensor:
+    """Give each tuple of indices its place among axes of these sizes, once they are flattened."""
+    depth = len(sizes)
+    tuples = from_the_start(op, reshape(op, indices, [indices.size // depth, depth]), sizes)
+    row = op.Gather(tuples, 0, axis=1)
+    for axis in range(1, depth):
+        row = row * sizes[axis] + op.Gather(tuples, axis, axis=1)
+    return row
+
+
+def from_the_start(op: Builder, indices: Tensor, sizes: int | list[int]) -> Tensor:
     """As int32, with the size added to each negative index."""
     indices = cast(op, indices, np.int32)
     return indices + cast(op, op.Less(indices, 0), np.int32) * sizes
@@ -40,7 +49,7 @@ def indices_from_the_start(node: Node, op: Builder) -> Tensor:
     sizes = (
         x.shape[: indices.shape[-1]] if node.op_type == "ScatterND" else x.shape[node.get("axis")]
     )
-    positive = cast(op, _from_the_start(op, indices, sizes), indices.dtype)
+    positive = cast(op, from_the_start(op, indices, sizes), indices.dtype)
     if node.op_type == "Scatter" and op.opsets[""] >= 11:
         return op.ScatterElements(x, positive, *updates, axis=node.get("axis"))
     return op.copy(node, {indices: positive})[0]

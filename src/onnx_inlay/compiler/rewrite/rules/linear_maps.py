@@ -42,7 +42,7 @@ def linear_map(node: Node, op: Builder) -> Tensor:
     sample = np.random.default_rng(0).standard_normal(x.shape)
     picks = np.clip(np.rint(places) - 1, 0, x.size - 1).astype(np.int64)
     if _close(sample.ravel()[picks] * (places != 0), (function(sample) - offset).ravel()):
-        flat = _weighted(op, reshape(op, x, [x.size]), 0, picks[:, None], (places != 0)[:, None])
+        flat = weighted(op, reshape(op, x, [x.size]), 0, picks[:, None], (places != 0)[:, None])
     else:
         op.afford(x.size * node.y.size)
         impulses = (np.eye(1, x.size, place).reshape(x.shape) for place in range(x.size))
@@ -69,7 +69,7 @@ def separable(op: Builder, x: Tensor, function: _Function) -> Tensor:
     # Axes that shrink go first, so that the others have less to do.
     for axis in sorted(range(x.rank), key=lambda axis: response.shape[axis] / shape[axis]):
         places, weights = _taps(op, along(axis), shape[axis])
-        x = _weighted(op, x, axis, places, weights)
+        x = weighted(op, x, axis, places, weights)
     return _plus(op, x if np.isclose(gain, 1) else x * gain, offset)
 
 
@@ -94,7 +94,7 @@ def _taps(op: Builder, function: _Function, size: int) -> tuple[Any, Any]:
     raise UnfitError("it is not linear along each axis")
 
 
-def _weighted(op: Builder, x: Tensor, axis: int, places: Any, weights: Any) -> Tensor:
+def weighted(op: Builder, x: Tensor, axis: int, places: Any, weights: Any) -> Tensor:
     """Along an axis, each result is the sum of a row of `places` times that row of `weights`."""
     (count, taps), size = places.shape, x.shape[axis]
     shape = [*x.shape[:axis], count, *x.shape[axis + 1 :]]

@@ -1,6 +1,8 @@
 """Pools as reductions: of all the places at once, or of one axis at a time."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -23,18 +25,10 @@ def pool_as_reduction(node: Node, op: Builder) -> Tensor:
 
 @rule("MaxPool GlobalMaxPool")
 def max_pool_by_axis(node: Node, op: Builder) -> Tensor:
-    """A window's places in the padding repeat one that is not, which changes no maximum."""
-    x, count = node.x, node.x.rank - 2
-    kernel = node.get("kernel_shape") or x.shape[2:]
-    strides, dilations = (node.get(name) or [1] * count for name in ("strides", "dilations"))
-    windows = zip(kernel, strides, dilations, leading_pads(node, kernel), strict=True)
-    for axis, (size, stride, dilation, pad) in enumerate(windows, 2):
-        shape = [*x.shape[:axis], node.y.shape[axis], *x.shape[axis + 1 :]]
-        places = np.arange(shape[axis])[:, None] * stride + np.arange(size) * dilation - pad
-        inside = (places >= 0) & (places < x.shape[axis])
-        require(inside.any(axis=1).all(), "no window that is all padding")
-        first = np.take_along_axis(places, inside.argmax(axis=1)[:, None], 1)
-        picked = take(op, x, axis, np.where(inside, places, first).ravel())
+    x = node.x
+    for axis, (places, _) in enumerate(window_places(node), 2):
+        shape, size = [*x.shape[:axis], len(places), *x.shape[axis + 1 :]], places.shape[1]
+        picked = take(op, x, axis, places.ravel())
         by_window = reshape(
             op, picked, [math.prod(shape[: axis + 1]), size, math.prod(shape[axis + 1 :])]
         )
@@ -42,6 +36,23 @@ def max_pool_by_axis(node: Node, op: Builder) -> Tensor:
             op, op.ReduceMax(by_window, axes=[1], keepdims=1) if size > 1 else picked, shape
         )
     return x
+
+
+def window_places(pool: Node) -> Iterator[tuple[Any, Any]]:
+    """For each axis, give a row of places for each window, and which of them are not padding.
+
+    A place in the padding repeats one that is not, which changes no maximum.
+    """
+    x, count = pool.x, pool.x.rank - 2
+    kernel = pool.get("kernel_shape") or x.shape[2:]
+    strides, dilations = (pool.get(name) or [1] * count for name in ("strides", "dilations"))
+    windows = zip(kernel, strides, dilations, leading_pads(pool, kernel), strict=True)
+    for axis, (size, stride, dilation, pad) in enumerate(windows, 2):
+        places = np.arange(pool.y.shape[axis])[:, None] * stride + np.arange(size) * dilation - pad
+        inside = (places >= 0) & (places < x.shape[axis])
+        require(inside.any(axis=1).all(), "no window that is all padding")
+        first = np.take_along_axis(places, inside.argmax(axis=1)[:, None], 1)
+        yield np.where(inside, places, first), inside
 
 
 @rule("LpPool GlobalLpPool")

@@ -15,11 +15,19 @@ from onnx_inlay.compiler.ir import ops
 from onnx_inlay.compiler.rewrite.builder import Builder
 from onnx_inlay.compiler.rewrite.errors import UnfitError, require
 from onnx_inlay.compiler.rewrite.rule import Replacement, rule
+from onnx_inlay.compiler.rewrite.rules.images import ON_AN_IMAGE
 from onnx_inlay.compiler.rewrite.shapes import around, reduced_axes, reshape, take, transpose
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 
-_ALONG_AN_AXIS = ops.family("ArgMax ArgMin Concat Hardmax LogSoftmax Softmax TopK")
+_ALONG_AN_AXIS = ops.family("ArgMax ArgMin Concat Hardmax LogSoftmax LpNormalization Softmax TopK")
 _REDUCTIONS = ops.family("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum")
+_BY_CHANNEL = ops.family(
+    """
+    BatchNormalization GlobalAveragePool GlobalLpPool GlobalMaxPool GroupNormalization
+    InstanceNormalization LRN
+    """
+)
+"""To these, the places after the batch and the channels have no order."""
 _New = dict[Tensor, Tensor]
 
 
@@ -36,6 +44,17 @@ def axes_within_the_limit(node: Node, op: Builder) -> Replacement:
     highest = op.context.target.highest_rank
     require(max(x.rank for x in (*node.inputs, *node.outputs)) >= highest, "many axes")
     return _merged(node, op, highest)
+
+
+@rule(for_speed=True, for_quantised=True)
+def alone_on_fewer_axes(node: Node, op: Builder) -> Replacement:
+    """Between nodes that need all their axes, as the convolutions of a volume do."""
+    require(node.x.rank > op.context.target.fast_rank, "many axes")
+    is_spatial = node.op_type in _BY_CHANNEL or node.op_type in ON_AN_IMAGE
+    require(is_spatial or op.context.refused, "an op that is slow on many axes, or a refusal")
+    require(node.op_type not in ops.RESHAPES and not op.graph.is_qdq(node.index), "real work")
+    results = zip(_lowered(node, {}, op), node.outputs, strict=True)
+    return [reshape(op, new, old.shape) for new, old in results]
 
 
 def _merged(node: Node, op: Builder, highest: int) -> Replacement:
@@ -74,6 +93,12 @@ def _lowered(node: Node, new: _New, op: Builder) -> Sequence[Tensor]:
         axis = x.axis(node.get("axis"))
         data = node.inputs if op_type == "Concat" else [node.x]
         return op.copy(node, {old: around(op, new.get(old, old), axis) for old in data}, axis=1)
+    if op_type in _BY_CHANNEL:
+        require(x.rank > 3, "several axes after the channels")
+        planes = reshape(op, x, [*x.shape[:2], math.prod(x.shape[2:-1]), x.shape[-1]])
+        return op.copy(node, {node.x: planes})
+    if op_type in ON_AN_IMAGE:
+        return [_two_axes_at_a_time(node, x, op)]
     if op_type in _REDUCTIONS:
         for axis in reduced_axes(node):
             reduced = op.call(op_type, around(op, x, axis), axes=[1], keepdims=1)[0]
@@ -90,6 +115,17 @@ def _lowered(node: Node, new: _New, op: Builder) -> Sequence[Tensor]:
     for axis, places in others:
         x = take(op, x, axis, places)
     return [x]
+
+
+def _two_axes_at_a_time(node: Node, x: Tensor, op: Builder) -> Tensor:
+    """Treat the volume as a stack of images, and then as one image whose rows are its planes."""
+    require(x.rank == 5 and x.shape[:2] == node.y.shape[:2], "a volume that keeps its channels")
+    (batch, channels, depth, height, width), sizes = x.shape, node.y.shape[2:]
+    on_image = ON_AN_IMAGE[node.op_type]
+    images = reshape(op, x, [batch, channels * depth, height, width])
+    planes = on_image(node, op, images, [3, 4])
+    stacked = reshape(op, planes, [batch, channels, depth, sizes[1] * sizes[2]])
+    return on_image(node, op, stacked, [2, None])
 
 
 def _parts(node: Node, axis: int) -> list[Any]:

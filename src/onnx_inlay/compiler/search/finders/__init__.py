@@ -23,6 +23,7 @@ SURVEYING: tuple[Finder, ...] = (
     hazards.strained_ranges,
     hazards.lacking_floats,
     placement.futile_rewrites,
+    speed.unprofitable_forms,
 )
 
 

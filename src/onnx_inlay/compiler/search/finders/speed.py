@@ -3,13 +3,39 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import chain
 
 from onnx_inlay.compiler.compare.end_to_end import lowest
 from onnx_inlay.compiler.compare.marks import ONE_STEP, SAME_SCORE, UNHARMED
 from onnx_inlay.compiler.recipe import Names, Rewrite
+from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.issue import Issue, Price, Severity
 from onnx_inlay.isolation import ChildError
+from onnx_inlay.targets.abilities import Estimates, Workload
+
+_CPU_BYTES_PER_US = 250
+"""Of its inputs and outputs. ONNX Runtime's scatters and GridSample do about this on one core."""
+
+
+def unprofitable_forms(evaluation: Evaluation) -> Iterator[Issue]:
+    """A form whose cost grows badly must beat the CPU, with the call that leaving there adds."""
+    evaluator, prepared, target = evaluation.evaluator, evaluation.prepared, evaluation.target
+    growing = [each for each in prepared.edits if library.named(each.rule).grows]
+    if not (growing and isinstance(target, Estimates)):
+        return
+    reference = target.on_the_reference_chip()
+    call = isinstance(reference, Estimates) and reference.device_time(Workload(0, 0, 0, calls=1))
+    graph, on_npu = evaluation.graph, sorted(evaluation.cut.on_npu)
+    for rewrite in growing:
+        made = [node for node in on_npu if rewrite in prepared.lineage(graph.nodes[node].name)]
+        before = evaluator.rewriter.changes[rewrite].graph
+        ends = chain(*before.boundary(before.named(rewrite.nodes)))
+        on_cpu = sum(before.values[name].size for name in ends) / _CPU_BYTES_PER_US
+        on_cpu += 1000 * call.typical if call else 0
+        if made and (time := evaluator.pricer.alone(graph, made) or 0) > on_cpu:
+            why = f"it is estimated at {time:,} us, where the CPU should take about {on_cpu:,.0f}"
+            yield _futile([rewrite], evaluation, why)
 
 
 def slow_forms(evaluation: Evaluation) -> Iterator[Issue]:
