@@ -58,6 +58,8 @@ class PrecisionTrial:
     missed_when_built: bool = False
     device_ms: float | None = None
     """The typical estimate for the chip that was asked for."""
+    kl: float | None = None
+    """For a genai folder: the divergence of its next token from the source's."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -74,6 +74,13 @@ SAME_FORM = Marks(60, 50, 40)
 """For an exact rule. Float32 gives about 120, and half of that leaves room for sums that cancel."""
 CLOSE_FORM = Marks(30, 20, 10)
 """For a rule that approximates, and for a model that rounds on the CPU too."""
+USABLE_DIVERGENCE = 0.5
+"""Nats, of a quantised language model's next token from its source's. Decibels say little there.
+
+The 4-bit models that people ship lose about 0.35, and those that they would not, 0.5 or more.
+"""
+GOOD_DIVERGENCE = 0.1
+"""Perplexity then grows by about a tenth. `--quantize auto` aims for it."""
 
 Quantised = Literal["no", "source", "artifact"]
 """Did the source arrive quantised, or is the artifact alone?"""

@@ -7,6 +7,7 @@ from onnx_inlay.artifact.plan import Demands, OutputCheck, Status, Verification
 from onnx_inlay.compiler.compare.judge import Verdict
 from onnx_inlay.compiler.compare.marks import (
     FAR_WORSE,
+    USABLE_DIVERGENCE,
     Marks,
     Quantised,
     are_lowered,
@@ -29,6 +30,10 @@ class Evidence:
     """On each output. A random one has none."""
     quantised: Quantised = "no"
     metric: float | None = None
+    divergence: float | None = None
+    """Of a quantised language model. It is judged by this, unless the caller demands otherwise."""
+    wrong_parts: Sequence[str] = ()
+    """What the NPU was seen to compute wrongly, whatever the outputs scored."""
     compiled_db: float | None = None
     """What it scored when it was compiled, if this is a later check."""
     ruinous_scales: Sequence[str] = ()
@@ -80,6 +85,8 @@ def _passes(verdict: Verdict, marks: Marks, demands: Demands) -> bool:
 
 
 def _marks(evidence: Evidence, demands: Demands) -> Marks:
+    if evidence.divergence is not None and not demands:
+        return Marks(BROKEN + 1)
     marks = output_marks(evidence.quantised, demands, evidence.compiled_db)
     is_unjudged = demands.min_snr is None and demands.min_metric is not None
     if is_unjudged and evidence.metric is None and evidence.compiled_db is not None:
@@ -90,6 +97,12 @@ def _marks(evidence: Evidence, demands: Demands) -> Marks:
 
 def _faults(evidence: Evidence, marks: Marks, demands: Demands) -> list[str]:
     faults = [] if are_lowered(demands) else list(evidence.ruinous_scales)
+    faults += (f"the NPU computes wrongly: {each}" for each in evidence.wrong_parts)
+    if (evidence.divergence or 0) > USABLE_DIVERGENCE and not demands:
+        faults.append(
+            f"its next token has a KL of {evidence.divergence:.2g} from the source's, and may "
+            f"have {USABLE_DIVERGENCE:g}. Quantising loses that much"
+        )
     below = missed(evidence.verdicts, marks, demands)
     for name in sorted(below, key=lambda name: marks.margin(below[name].score)):
         found, cause = below[name].score, _cause(evidence, below[name])

@@ -56,6 +56,12 @@ class Emulation(NamedTuple):
         return self.effort == "thorough" or (self.effort == "normal" and is_short)
 
     @property
+    def affords_a_conversation(self) -> bool:
+        """Do a language model's prompts run, if they take this long together?"""
+        most = {"quick": _FOR_FEEDS, "normal": _MINUTES / 2, "thorough": math.inf}[self.effort]
+        return self.seconds <= most
+
+    @property
     def most_feeds(self) -> float:
         if self.effort == "thorough" or not self.seconds:
             return math.inf

@@ -1,6 +1,6 @@
 """Turn `--cpu` patterns into decisions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from onnx_inlay.compiler.partition import reasons
@@ -14,17 +14,7 @@ def pins(prepared: Prepared, patterns: Iterable[str]) -> list[Move]:
     graph, provenance = prepared.graph, prepared.provenance
     moves = []
     for pattern in patterns:
-        named = {
-            index
-            for index, node in enumerate(provenance.source)
-            for text in (node.name, node.op_type)
-            if text == pattern or fnmatchcase(text, pattern)
-        }
-        if not named:
-            raise InputError(
-                f"--cpu {pattern} matches no node's name or op type. "
-                "`inlay explain --json` lists them."
-            )
+        named = matching(pattern, [(node.name, node.op_type) for node in provenance.source])
         hit = {
             graph.owner.get(index, index)
             for index, node in enumerate(graph.nodes)
@@ -33,3 +23,18 @@ def pins(prepared: Prepared, patterns: Iterable[str]) -> list[Move]:
         }
         moves.append(Move(graph.names(sorted(hit)), reasons.pinned(pattern)))
     return moves
+
+
+def matching(pattern: str, nodes: Sequence[tuple[str, str]]) -> set[int]:
+    """Find these names and op types' positions. A pattern that is one of them is no glob."""
+    exact = {index for index, texts in enumerate(nodes) if pattern in texts}
+    found = exact or {
+        index
+        for index, texts in enumerate(nodes)
+        if any(fnmatchcase(text, pattern) for text in texts)
+    }
+    if not found:
+        raise InputError(
+            f"--cpu {pattern} matches no node's name or op type. `inlay explain --json` lists them."
+        )
+    return found
