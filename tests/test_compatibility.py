@@ -23,6 +23,7 @@ PLANNING = "dims shapes inputs cpu max_partitions keep_idle rewrite const attent
 PLANNING += (
     " up_to keep_output min_snr metric min_metric context prompt_chunk timeout cache progress"
 )
+PLANNING += " image mean std bgr frame letterbox channels_last integer_io"
 # The arguments that may be given by position, in their order, and those given by name.
 SIGNATURES = {
     "InferenceSession": (
@@ -50,7 +51,7 @@ RESULTS = {
     "cache cache_reason unknown_bytes",
     "Plan": "format model target dims partitions nodes fusions blockers repairs verification notes "
     "rewrites constants variants left_on_cpu in_float speed precision bounds kept_outputs "
-    "release npu_share",
+    "release interface interface_advice npu_share",
 }
 ERRORS = {
     "InlayError": [Exception],
@@ -66,6 +67,7 @@ ERRORS = {
 PLANNING_FLAGS = "soc dim shape inputs cpu max-partitions keep-idle timeout json verbose"
 PLANNING_FLAGS += " no-rewrite const option attention config speed quantize up-to keep-output"
 PLANNING_FLAGS += " min-snr metric min-metric context prompt-chunk"
+PLANNING_FLAGS += " image mean std bgr frame letterbox channels-last integer-io"
 FLAGS = {
     "compile": f"output {PLANNING_FLAGS} no-verify strict save-failures jobs reference "
     "min-share require-verified share-weights embed save-graph range effort",

@@ -12,6 +12,7 @@ from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.artifact.publishing import staged_model
 from onnx_inlay.compiler import pipeline
 from onnx_inlay.compiler.execution.devices import Progress, open_devices
+from onnx_inlay.compiler.interface.flags import FrameSize, Names, PerChannel, read_flags
 from onnx_inlay.compiler.jobs import read_jobs, read_jobs_of, read_original
 from onnx_inlay.compiler.pipeline import Destination
 from onnx_inlay.compiler.prepare.value_sizes import refuse_large_values
@@ -55,6 +56,14 @@ def plan(
     quantize: Quantize | None = None,
     up_to: UpTo | None = None,
     keep_output: str | Sequence[str] = (),
+    image: Names = (),
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
+    bgr: bool = False,
+    frame: FrameSize | None = None,
+    letterbox: bool = False,
+    channels_last: Names = (),
+    integer_io: bool = False,
     min_snr: float | None = None,
     metric: Metric | str | None = None,
     min_metric: float | None = None,
@@ -68,16 +77,13 @@ def plan(
 
     The arguments are those of `compile`. A demand changes only what `quantize` chooses.
     """
-    policy = Policy(_listed(cpu), max_partitions, keep_idle, rewrite, speed, quantize)
+    policy = Policy(_listed(cpu), max_partitions, keep_idle, rewrite, speed, quantize, integer_io)
+    interface = read_flags(image, mean, std, bgr, frame, letterbox, channels_last)
     report, target = progress or _silent, _placing_attention(target, attention)
     demands = Checks(True, min_snr, metric=read_metric(metric), min_metric=min_metric)
     checks = demands if quantize else Checks()
-    decoder = _decoder(
-        model,
-        context,
-        prompt_chunk,
-        dims or shapes or inputs or const or quantize or up_to or keep_output,
-    )
+    for_a_file = dims or shapes or inputs or const or quantize or up_to or keep_output
+    decoder = _decoder(model, context, prompt_chunk, for_a_file or interface.names or integer_io)
     variants = (
         []
         if decoder
@@ -90,6 +96,7 @@ def plan(
             calibrates=bool(quantize),
             up_to=up_to,
             outputs=_listed(keep_output),
+            interface=interface,
         )
     )
     with open_devices(target, cache, timeout, 1) as devices, devices.store.scratch() as scratch:
@@ -116,6 +123,14 @@ def compile(
     quantize: Quantize | None = None,
     up_to: UpTo | None = None,
     keep_output: str | Sequence[str] = (),
+    image: Names = (),
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
+    bgr: bool = False,
+    frame: FrameSize | None = None,
+    letterbox: bool = False,
+    channels_last: Names = (),
+    integer_io: bool = False,
     range: Mapping[str, tuple[float, float]] | None = None,
     verify: bool = True,
     effort: Literal["quick", "normal", "thorough"] = "normal",
@@ -158,6 +173,14 @@ def compile(
         up_to: The most for a free dimension, or for the size that arises at a node. The artifact
             takes any size up to that. A list makes one variant each.
         keep_output: The outputs to keep, if not all.
+        image: Inputs and outputs that become bytes: batch, height, width, red-green-blue.
+        mean: What the source subtracts from pixels scaled to 0..1, in its own channels' order.
+        std: What it then divides by.
+        bgr: The source has blue first.
+        frame: The height and width of the frames, which the NPU resizes, and 4 if they have alpha.
+        letterbox: Keep the frame's shape, and pad it with black below and to the right.
+        channels_last: Inputs and outputs whose second axis is moved last.
+        integer_io: A quantised artifact takes and gives its integers.
         range: The least and the most that an input really takes. Hazards beyond are not cured.
         effort: How much the emulator may do.
         verify: Compare each partition and the finished artifact with the CPU.
@@ -179,7 +202,8 @@ def compile(
         cache: Keep built pieces for later compiles. True, False or a folder.
         progress: Called with a step's name, and how many of how many parts of it are done.
     """
-    policy = Policy(_listed(cpu), max_partitions, keep_idle, rewrite, speed, quantize)
+    policy = Policy(_listed(cpu), max_partitions, keep_idle, rewrite, speed, quantize, integer_io)
+    interface = read_flags(image, mean, std, bgr, frame, letterbox, channels_last)
     report, target = progress or _silent, _placing_attention(target, attention)
     packaging = Packaging(share_weights, embed)
     graph = output_file(save_graph) if save_graph else None
@@ -199,8 +223,8 @@ def compile(
         raise InputError("with --quantize the model is its own reference. Drop --reference.")
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs
     for_a_file = dims or shapes or inputs or const or quantize or up_to or keep_output or reference
-    for_a_file = for_a_file or range
-    if decoder := _decoder(model, context, prompt_chunk, for_a_file):
+    for_its_edges = range or interface.names or integer_io
+    if decoder := _decoder(model, context, prompt_chunk, for_a_file or for_its_edges):
         first = Path(output, MODEL)
         with protecting([*files_in(decoder), *metric_files(metric)]):
             check_outputs(first, graph)
@@ -222,6 +246,7 @@ def compile(
         up_to=up_to,
         outputs=_listed(keep_output),
         ranges=range,
+        interface=interface,
     )
     original = read_original(reference, variants[0])
     read = [*variants[0].files, *(original.files if original else ()), *metric_files(metric)]
@@ -302,7 +327,8 @@ def _decoder(
     if for_a_file:
         raise InputError(
             "a genai folder takes --context and --prompt-chunk, and no --dim, --shape, --inputs, "
-            "--const, --quantize, --up-to, --keep-output, --range or --reference."
+            "--const, --quantize, --up-to, --keep-output, --range, --reference, --image, "
+            "--channels-last or --integer-io."
         )
     return read_decoder(Path(model), context, chunk)
 

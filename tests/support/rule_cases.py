@@ -592,6 +592,43 @@ def tall_as_wide(net, rng):
     return first, [net.MaxPool(net.Add(y, first), kernel_shape=[3, 1]), y]
 
 
+def pixels(net, rng, channels):
+    x = integers(net, (rng.randint(1, 2), channels, *sizes(rng, 2, 5, 9)), 0, 256, dtype=np.uint8)
+    return net.DequantizeLinear(x, 1 / 255, np.uint8(0))
+
+
+def first_layer(net, rng, x, is_padded):
+    padding = rng.choice([{"pads": sizes(rng, 4, 0, 2)}, {"auto_pad": "SAME_LOWER"}])
+    constants = [net.normal(8, 3, *sizes(rng, 2, 1, 3)), net.normal(8)][: rng.randint(1, 2)]
+    return net.Conv(x, *constants, strides=sizes(rng, 2, 1, 2), **padding if is_padded else {})
+
+
+def colours_into_first_weights(net, rng):
+    channels, has_mean = rng.choice([3, 4]), rng.random() < 0.5
+    x = net.Conv(
+        pixels(net, rng, channels), net.normal(3, channels, 1, 1), net.normal(3) * has_mean
+    )
+    return first_layer(net, rng, x, not has_mean)
+
+
+def fourth_channel(net, rng):
+    x = pixels(net, rng, channels := rng.choice([3, 4]))
+    if channels == 4 or rng.random() < 0.5:
+        x = net.Conv(x, net.normal(3, channels, 1, 1), net.normal(3))
+    return first_layer(net, rng, x, True)
+
+
+def colours_into_last_weights(net, rng):
+    x, block = net.input((1, 5, *sizes(rng, 2, 3, 6))), rng.randint(1, 3)
+    if rng.random() < 0.5:
+        y = net.Conv(x, net.normal(3 * block**2, 5, 3, 3), net.normal(3 * block**2), pads=[1] * 4)
+    else:
+        y = net.ConvTranspose(x, net.normal(5, 3 * block**2, 2, 2), strides=[2, 2])
+    if block > 1:
+        y = net.DepthToSpace(y, blocksize=block, mode=rng.choice(["CRD", "DCR"]))
+    return net.Conv(y, net.normal(3, 3, 1, 1), net.normal(3))
+
+
 def table_in_tiles(net, rng):
     ids = integers(net, sizes(rng, rng.randint(0, 2)), -4096, 4096)
     return net.Gather(net.normal(4096, 64), ids)

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+from onnx_inlay.artifact.interface import Conversion, Interface
+from onnx_inlay.artifact.records import read_record
 from onnx_inlay.errors import ArtifactError, ModelError
 from onnx_inlay.formats.source import Source
 
@@ -24,6 +27,8 @@ class VariantFile(NamedTuple):
     file: str
     shapes: Mapping[str, Sequence[int | None]]
     """Of its inputs. None is a free dimension."""
+    bounds: Mapping[str, int] = {}
+    """Empty before 0.5."""
 
 
 class Manifest(NamedTuple):
@@ -45,6 +50,12 @@ class Manifest(NamedTuple):
     """The most for some free dimensions, and for the sizes that arise at some nodes."""
     uses_floats: bool | None = None
     """Do its contexts? None if an earlier release built it."""
+    interface: Interface | None = None
+    """None before 0.5."""
+
+    @property
+    def conversion(self) -> Conversion:
+        return self.interface.conversion if self.interface else Conversion()
 
     def dumps(self) -> str:
         target = {"name": self.target, "soc": self.soc, "sdk_version": self.sdk_version}
@@ -56,6 +67,7 @@ class Manifest(NamedTuple):
             "contexts": self.contexts,
             "bounds": dict(self.bounds),
             "uses_floats": self.uses_floats,
+            "interface": self.interface and asdict(self.interface),
         }
         variants = [variant._asdict() for variant in self.variants]
         return json.dumps(
@@ -74,14 +86,15 @@ class Manifest(NamedTuple):
             target = [str(record["target"][key]) for key in ("name", "soc", "sdk_version")]
             files = {n: (int(f["size"]), str(f["xxh3"])) for n, f in record["files"].items()}
             variants = [
-                VariantFile(v["file"], dict(v["shapes"])) for v in record.get("variants", ())
+                VariantFile(v["file"], dict(v["shapes"]), _bounds(v))
+                for v in record.get("variants", ())
             ]
             if any(Path(variant.file).name != variant.file for variant in variants):
                 raise ValueError("a variant is in another folder")
             options = dict(record["target"].get("options", {}))
             rest = int(record["contexts"]), variants, bool(record.get("shared")), options
-            bounds = {str(name): int(most) for name, most in record.get("bounds", {}).items()}
-            later = record.get("family"), bounds, record.get("uses_floats")
+            interface = read_record(Interface, record.get("interface"))
+            later = record.get("family"), _bounds(record), record.get("uses_floats"), interface
             return cls(target[0], target[1], target[2], files, *rest, *later)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise ArtifactError(
@@ -118,8 +131,18 @@ class Manifest(NamedTuple):
             )
 
 
+def _bounds(record: Mapping[str, Any]) -> dict[str, int]:
+    return {str(name): int(most) for name, most in record.get("bounds", {}).items()}
+
+
 def waiting_name(file: Path) -> Path:
     return file.with_name(f".{file.name}.waiting")
+
+
+def manifest_of(source: Source) -> Manifest | None:
+    """None for a model that is not an artifact."""
+    record = source.outline.metadata.get(MANIFEST_KEY)
+    return None if record is None else Manifest.loads(record, source.name)
 
 
 def stored_plan(source: Source) -> str | None:

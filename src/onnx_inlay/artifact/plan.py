@@ -4,10 +4,11 @@ Every field added after format 1 needs a default, which stored plans then take.
 """
 
 import json
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from types import UnionType
-from typing import Any, Literal, Self, cast, get_args, get_origin
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self, cast
 
+from onnx_inlay.artifact.interface import Interface, InterfaceAdvice
+from onnx_inlay.artifact.records import read_record
 from onnx_inlay.artifact.tradeoffs import Precision, Speed
 from onnx_inlay.errors import ArtifactError
 
@@ -292,6 +293,9 @@ class Plan:
     """Empty if it has all of the source's."""
     release: str | None = None
     """Of onnx-inlay, which made it. None before 0.4."""
+    interface: Interface | None = None
+    """What the artifact takes and gives. None before 0.5."""
+    interface_advice: list[InterfaceAdvice] = field(default_factory=list)
     npu_share: float = field(init=False)
     """Of the estimated compute, from 0 to 1."""
 
@@ -318,21 +322,6 @@ class Plan:
                     f"{name} has a plan in format {data['format']}, and this release reads up to "
                     f"{FORMAT}. Upgrade onnx-inlay."
                 )
-            return cast(Self, _read(cls, data))
+            return cast(Self, read_record(cls, data))
         except (ValueError, LookupError, TypeError, RecursionError):
             raise ArtifactError(f"{name} has a damaged plan. Compile it again.") from None
-
-
-def _read(kind: Any, data: Any) -> Any:
-    """A field that an earlier release lacked takes its default. A later release's is ignored."""
-    if data is None:
-        return None
-    if get_origin(kind) is list:
-        (item,) = get_args(kind)
-        return [_read(item, row) for row in data]
-    if get_origin(kind) is UnionType:
-        return _read(get_args(kind)[0], data)
-    if not (isinstance(kind, type) and is_dataclass(kind)):
-        return data
-    present = (each for each in fields(kind) if each.init and each.name in data)
-    return kind(**{each.name: _read(each.type, data[each.name]) for each in present})

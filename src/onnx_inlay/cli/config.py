@@ -21,6 +21,8 @@ _FLAG_FORMS: dict[str, Callable[[Any], object]] = {
     "options": lambda value: int(value) if isinstance(value, bool) else value,
 }
 """For each table, how the flag writes a value after `NAME=`."""
+_SEPARATORS = {"mean": ",", "std": ",", "frame": "x"}
+"""For each flag that takes a list as one word."""
 
 
 def read_config(context: click.Context, _option: object, path: Path | None) -> None:
@@ -74,6 +76,8 @@ def _flags_by_keyword(context: click.Context) -> dict[str, click.Option]:
 def _default(flag: click.Option, value: Any, config: Path) -> Any:
     """As text, so that it meets the same checks as the flag."""
     form = _FLAG_FORMS.get(str(flag.name))
+    if isinstance(value, list) and flag.name in _SEPARATORS:
+        value = _SEPARATORS[flag.name].join(map(str, value))
     if isinstance(value, dict) != bool(form) or (isinstance(value, list) and not flag.multiple):
         wanted = "a table" if form else "a value or a list" if flag.multiple else "one value"
         raise InputError(f"in {config}, {flag.name} must be {wanted}.")

@@ -4,7 +4,8 @@ import click
 
 _TASKS = {
     "Most compiles need": "output soc inputs quantize up_to dims",
-    "Inputs and outputs": "shapes const keep_output",
+    "Inputs and outputs": "shapes const keep_output channels_last integer_io",
+    "Pictures": "image mean std bgr frame letterbox",
     "Accuracy": "min_snr metric min_metric range effort reference verify",
     "Speed, and where nodes run": "speed cpu max_partitions keep_idle rewrite options",
     "Chat models": "context prompt_chunk attention",

@@ -42,7 +42,7 @@ feeds = click.option(
     multiple=True,
     type=PATH,
     metavar="FEED",
-    help="An .npz, .npy or folder. Repeatable.",
+    help="An .npz, .npy, picture or folder. Repeatable.",
 )
 reference = click.option(
     "--reference", type=PATH, metavar="FLOAT.onnx", help="Also compare with the unquantised model."
@@ -71,7 +71,7 @@ timeout = click.option(
     help="The longest that one step may take, on the NPU or the CPU. Default: 600.",
 )
 one_feed = click.option(
-    "--inputs", type=PATH, metavar="FEED", help="An .npz, .npy or folder. Default: seeded."
+    "--inputs", type=PATH, metavar="FEED", help="An .npz, .npy or picture. Default: seeded."
 )
 
 
@@ -142,6 +142,7 @@ def planning(command: _Command) -> _Command:
         click.option(
             "--keep-output", multiple=True, metavar="NAME", help="Leave out the other outputs."
         ),
+        *_interface(),
         feeds,
         click.option(
             "--quantize",
@@ -210,6 +211,43 @@ def planning(command: _Command) -> _Command:
     for flag in reversed(flags):
         command = flag(command)
     return command
+
+
+def _interface() -> list[Callable[[_Command], _Command]]:
+    return [
+        click.option(
+            "--image",
+            multiple=True,
+            metavar="NAME",
+            help="Make an input or output bytes: batch, height, width, red-green-blue.",
+        ),
+        click.option(
+            "--mean",
+            metavar="A[,B,C]",
+            help="What the source subtracts from pixels scaled to 0..1. Default: 0.",
+        ),
+        click.option("--std", metavar="A[,B,C]", help="What it then divides by. Default: 1."),
+        click.option("--bgr", is_flag=True, help="The source has blue first."),
+        click.option(
+            "--frame",
+            metavar="HxW[x4]",
+            help="Take frames of this size, and resize them on the NPU. x4 has alpha to ignore.",
+        ),
+        click.option(
+            "--letterbox",
+            is_flag=True,
+            help="Keep the frame's shape, and pad below and to the right.",
+        ),
+        click.option(
+            "--channels-last",
+            multiple=True,
+            metavar="NAME",
+            help="Move its second axis last, and keep its type.",
+        ),
+        click.option(
+            "--integer-io", is_flag=True, help="A quantised artifact takes and gives its integers."
+        ),
+    ]
 
 
 def _dims(context: click.Context, flag: click.Option, texts: Sequence[str]) -> dict[str, Any]:

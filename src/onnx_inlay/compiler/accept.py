@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from onnx_inlay.artifact.interface import Conversion
+from onnx_inlay.artifact.manifest import manifest_of
 from onnx_inlay.artifact.plan import Decoding, Plan, Verification
 from onnx_inlay.compiler.compare import silence
 from onnx_inlay.compiler.compare.end_to_end import EndToEnd
@@ -24,6 +26,7 @@ from onnx_inlay.compiler.ir.randomness import seeded
 from onnx_inlay.compiler.request import Checks, Job, Request
 from onnx_inlay.compiler.user_metric import worst_feed
 from onnx_inlay.errors import VerificationError
+from onnx_inlay.feeds.conversions import decoded, encoded
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.source import Source
 from onnx_inlay.isolation import ChildError
@@ -34,6 +37,7 @@ LOWER_THE_MARK = (
     f"If that is good enough for your task, pass a --min-snr under {USABLE.overall:g}, "
     "or judge it with --metric and --min-metric."
 )
+_MOSTLY_CLIPPED = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +122,21 @@ def require(found: Verification, request: Request, model: str) -> None:
 def run_artifact(
     path: Path, feeds: Sequence[Feed], exam: Exam, devices: Devices, progress: Progress
 ) -> list[Feed] | ChildError:
-    """Give each feed's outputs, or why the artifact does not run."""
+    """Give each feed's outputs, or why the artifact does not run.
+
+    Integer edges are converted here as an app would, with the scales that the files store.
+    """
+    manifest = manifest_of(Source.from_file(path))
+    conversion = manifest.conversion if manifest else Conversion()
+    outputs = _run(path, [encoded(conversion, feed) for feed in feeds], exam, devices, progress)
+    if isinstance(outputs, ChildError):
+        return outputs
+    return [decoded(conversion, each) for each in outputs]
+
+
+def _run(
+    path: Path, feeds: Sequence[Feed], exam: Exam, devices: Devices, progress: Progress
+) -> list[Feed] | ChildError:
     draws = exam.job.is_seeded and any(map(is_random, exam.job.model.graph.node))
     with devices.store.scratch() as scratch:
         path = _seeded_copy(path, scratch) if draws else path
@@ -161,7 +179,7 @@ def evidence(exam: Exam, outputs: Sequence[Feed] | ChildError, devices: Devices)
         verdicts=in_order | dict(known.verdicts),
         metric=user_score(exam.checks, end, outputs, devices),
         doubts=[*known.doubts, *_doubts(end)],
-        caveats=[*known.caveats, *caveats, *_of_silence(end)],
+        caveats=[*known.caveats, *caveats, *_of_silence(end), *_of_clipping(exam.job, end)],
     )
 
 
@@ -226,4 +244,17 @@ def _of_silence(end: EndToEnd) -> list[str]:
     for name, scale in end.scales.items():
         if silence.is_silent(scale, (feed[name] for feed in end.expected)):
             return [f"output {name!r} is nearly silent in every feed, so add one that sets it off"]
+    return []
+
+
+def _of_clipping(job: Job, end: EndToEnd) -> list[str]:
+    """Clipped pixels agree whatever the NPU computes, and mostly mean a wrong flag."""
+    for name, picture in job.conversion.pictures.items():
+        if name in end.names and picture.channels > 1:
+            share = np.mean([np.isin(each[name], (0, 255)).mean() for each in end.expected])
+            if share > _MOSTLY_CLIPPED:
+                return [
+                    f"{share:.0%} of the values of the picture {name!r} are 0 or 255, so check "
+                    "that --mean and --std hold for it too"
+                ]
     return []

@@ -7,9 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from onnx_inlay.artifact.interface import Conversion
 from onnx_inlay.artifact.manifest import MANIFEST_KEY
 from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.artifact.publishing import files_of
+from onnx_inlay.compiler.interface.choosing import choose
+from onnx_inlay.compiler.interface.converting import convert
+from onnx_inlay.compiler.interface.flags import InterfaceFlags
 from onnx_inlay.compiler.ir.order import keep_outputs
 from onnx_inlay.compiler.request import Job
 from onnx_inlay.errors import InputError, ModelError
@@ -56,8 +60,12 @@ def read_jobs(
     up_to: UpTo | None = None,
     outputs: Collection[str] = (),
     ranges: Mapping[str, Any] | None = None,
+    interface: InterfaceFlags | Conversion | None = None,
 ) -> list[Job]:
-    """One for each variant. If any `outputs` are given, the model loses its others."""
+    """One for each variant. If any `outputs` are given, the model loses its others.
+
+    `interface` has the caller's flags, or what came of them in an earlier compile.
+    """
     source = Source.from_file(path)
     assert source.path is not None
     stamps = {source.path: stamp(source.path)}
@@ -72,36 +80,51 @@ def read_jobs(
     constants = read_constants(const or {}, declared)
     freeze_inputs(model, constants)
     _keep_outputs(model, outputs)
+    dims, shapes, up_to, conversion = dims or {}, shapes or {}, up_to or {}, interface
+    if isinstance(conversion, InterfaceFlags):
+        conversion, dims, shapes = choose(model, conversion, dims, shapes, up_to)
+    conversion, unconverted = conversion or Conversion(), None
+    if conversion.changes_the_source:
+        unconverted = skeleton._replace(model=model.SerializeToString())
+        convert(model, conversion)
+        declared = _as_converted(declared, model)
     skeleton = skeleton._replace(model=model.SerializeToString())
-    opened = open_feeds(inputs, declared, constants)
-    given = opened.given
-    if calibrates and not given:
+    opened = open_feeds(inputs, declared, constants, conversion)
+    if calibrates and not opened.given:
         raise InputError(
             "--quantize needs real inputs to calibrate on. Pass --inputs with a folder of "
-            "several dozen .npz files."
+            "several dozen .npz files or pictures."
         )
     promised = read_ranges(ranges or {}, inputs_of(model.graph))
     files = [*paths_in(inputs), *files_of(source)]
     jobs = []
-    for sizes, positions in _variants(model, dims or {}, shapes or {}, up_to or {}, given):
+    for sizes, positions in _variants(model, dims, shapes, up_to, opened):
+        sized = opened.at(sizes)
+        given = sized.given
         fitting = [given[position] for position in positions]
         others = [] if fitting else [_resized(one, sizes.at(sizes.bounded_dims)) for one in given]
         most = _MOST_CHECKED_WITH_BOUNDS if sizes.bounds else _MOST_CHECKED
-        samples, checked = list[Given](), opened.chosen(positions, most)
+        samples, checked = list[Given](), sized.chosen(positions, most)
         if calibrates:
             samples, checked = _divided(fitting or others)
         for one in (*samples, *checked, *others[:_MOST_BORROWED]) if promised else ():
             check_within(promised, one.read(), one.label)
         feeds, labels = [one.read() for one in checked], [one.label for one in checked]
         notes = _feed_notes(opened, fitting if calibrates else checked, len(fitting))
-        notes += _overruled(dims or {}, shapes or {}, declared)
+        notes += _overruled(dims, shapes, declared)
         read = files, constants, stamps, notes
         borrowed = [(one.label, one.read()) for one in others[:_MOST_BORROWED]]
         job = Job(
             source, skeleton, model, sizes, feeds, labels, *read, borrowed, samples, len(checked)
         )
-        jobs.append(replace(job, kept_outputs=list(outputs), ranges=promised))
+        job = replace(job, kept_outputs=list(outputs), ranges=promised)
+        jobs.append(replace(job, conversion=conversion, unconverted=unconverted))
     return jobs
+
+
+def _as_converted(declared: Sequence[Input], model: ModelProto) -> list[Input]:
+    now = {value.name: value for value in inputs_of(model.graph)}
+    return [now.get(value.name, value) for value in declared]
 
 
 def _divided(given: Sequence[Given]) -> tuple[list[Given], list[Given]]:
@@ -117,27 +140,33 @@ def _variants(
     dims: Dims,
     shapes: Mapping[str, Sequence[int | str]],
     up_to: UpTo,
-    given: Sequence[Given],
+    opened: Feeds,
 ) -> list[tuple[Sizes, list[int]]]:
     """List each variant's sizes, with the positions of the feeds that fit it."""
-    inputs, feeds = inputs_of(model.graph), [one.feed for one in given]
+    inputs, given = inputs_of(model.graph), [one for one in opened.given if not one.pictures]
     free = {dim: place for dim, place in free_dims(inputs).items() if dim not in dims}
     if twice := [name for name in up_to if name in dims]:
         raise InputError(f"--dim and --up-to both give {twice[0]!r}. Drop one of them.")
     check_bounds(up_to, model.graph, free)
-    every = [with_followers(row, free, feeds) for row in rows(up_to)]
+    every = [with_followers(row, free, [one.feed for one in given]) for row in rows(up_to)]
     for one in given:
         if all(too_long := [excess(one.feed, bounds, free) for bounds in every]):
             raise InputError(f"{one.label} has {too_long[0]}, beyond every bound. Raise --up-to.")
     variants = []
     for bounds in every:
         kept_free = {**dims, **{name: DYNAMIC for name in bounds if name in free}}
-        for unbounded, own in choices(inputs, kept_free, shapes, feeds):
-            sizes = unbounded._replace(bounds=tuple((n, int(b)) for n, b in bounds.items()))
+        limits = tuple((name, int(most)) for name, most in bounds.items())
+        feeds_at = partial(_feeds_at, opened, limits)
+        for unbounded, own in choices(inputs, kept_free, shapes, feeds_at):
+            sizes, feeds = unbounded._replace(bounds=limits), feeds_at(unbounded)
             check_input_sizes(inputs, sizes)
             variants.append((sizes, [n for n in own if not excess(feeds[n], bounds, free)]))
         check_variant_count(len(variants))
     return variants
+
+
+def _feeds_at(opened: Feeds, bounds: tuple[tuple[str, int], ...], sizes: Sizes) -> list[Feed]:
+    return [one.feed for one in opened.at(sizes._replace(bounds=bounds)).given]
 
 
 def _feed_notes(opened: Feeds, used: Sequence[Given], fitting: int) -> list[str]:
@@ -178,26 +207,33 @@ def _overruled(dims: Dims, shaped: Collection[str], declared: Sequence[Input]) -
 
 
 def read_original(path: StrPath | None, job: Job) -> Job | None:
-    return None if path is None else read_jobs(path, None, None, None, job.constants)[0]
+    if path is None:
+        return None
+    return read_jobs(path, None, None, None, job.constants, interface=job.conversion)[0]
 
 
 def read_jobs_of(
     artifacts: Sequence[tuple[Source, Plan]], path: StrPath, inputs: Inputs | None
 ) -> list[tuple[Source, Job]]:
     """Pair each variant with the source at its sizes. Given feeds, only those that they fit."""
-    const, outputs = artifacts[0][1].constants, artifacts[0][1].kept_outputs
-    unsized = read_jobs(path, None, None, None, const, outputs=outputs)[0]
-    declared = inputs_of(schema.parse(unsized.source.skeleton().model).graph)
-    opened = open_feeds(inputs, declared, unsized.constants)
+    first = artifacts[0][1]
+    conversion = first.interface.conversion if first.interface else Conversion()
+    read = partial(read_jobs, const=first.constants, outputs=first.kept_outputs)
+    _compiled_shapes(artifacts[0][0], plain := read(path, None, None, None)[0])
+    unsized = read(path, None, None, None, interface=conversion)[0]
+    declared = inputs_of(schema.parse(plain.source.skeleton().model).graph)
+    declared = _as_converted(declared, unsized.model)
+    opened = open_feeds(inputs, declared, unsized.constants, conversion)
     unplaced = set(range(len(opened.given)))
     pairs = []
     for artifact, plan in artifacts:
         shapes = _compiled_shapes(artifact, unsized)
-        job = read_jobs(path, None, shapes, None, const, outputs=outputs)[0]
+        job = read(path, None, shapes, None, interface=conversion)[0]
         job = replace(job, sizes=job.sizes._replace(bounds=tuple(plan.bounds.items())))
-        positions = [n for n, one in enumerate(opened.given) if _fit(one.feed, job)]
+        sized = opened.at(job.sizes)
+        positions = [n for n, one in enumerate(sized.given) if _fit(one.feed, job)]
         unplaced.difference_update(positions)
-        checked = opened.chosen(positions, _MOST_CHECKED)
+        checked = sized.chosen(positions, _MOST_CHECKED)
         if checked or not opened.given:
             feeds, labels = [one.read() for one in checked], [one.label for one in checked]
             notes = _feed_notes(opened, checked, len(positions))

@@ -23,10 +23,7 @@ def package(
     progress: Progress,
 ) -> list[str | None]:
     """Write each variant but for its plan. Returns the target's note on each, if it has one."""
-    parts = [
-        Part(each.evaluation.cut, each.evaluation.built, path, each.evaluation.recipe.sizes.bounds)
-        for each, path in zip(variants, paths, strict=True)
-    ]
+    parts = [_part(each, path) for each, path in zip(variants, paths, strict=True)]
     with devices.store.scratch() as scratch:
         if packaging.share_weights and any(part.built for part in parts):
             progress("building the variants over one set of weights", 0, 1)
@@ -35,9 +32,14 @@ def package(
         return assemble(parts, devices, packaging)
 
 
+def _part(variant: Variant, path: Path) -> Part:
+    best = variant.evaluation
+    return Part(best.cut, best.built, path, best.recipe.sizes.bounds, variant.exam.job.conversion)
+
+
 def save_graphs(variants: Sequence[Variant], paths: Sequence[Path]) -> None:
     for each, path in zip(variants, paths, strict=False):
-        save_graph(each.evaluation.prepared, each.evaluation.recipe, path)
+        save_graph(each.evaluation.cut, each.evaluation.recipe, path)
 
 
 def store_plans(plans: Sequence[Plan], paths: Sequence[Path]) -> list[Plan]:

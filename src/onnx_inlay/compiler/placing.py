@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from onnx_inlay.artifact.interface import InterfaceAdvice
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.compiler.accept import Exam
 from onnx_inlay.compiler.compare.end_to_end import EndToEnd
@@ -12,9 +13,12 @@ from onnx_inlay.compiler.compare.status import Evidence
 from onnx_inlay.compiler.diagnose.ruinous_scales import ruinous_scales
 from onnx_inlay.compiler.emit.node_rows import RuleAdvice
 from onnx_inlay.compiler.emit.plan_builder import Outcome, build_plan
+from onnx_inlay.compiler.ir.edits import edited
+from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.recipe import Kind, Recipe
 from onnx_inlay.compiler.rewrite import library
+from onnx_inlay.compiler.rewrite.rules.colours import fourth_channel
 from onnx_inlay.compiler.search import leftovers
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.evaluator import Evaluator
@@ -22,6 +26,7 @@ from onnx_inlay.compiler.search.finders import finders_for
 from onnx_inlay.compiler.search.issue import Issue
 from onnx_inlay.compiler.search.loop import Search
 from onnx_inlay.compiler.search.repairs import Repairs
+from onnx_inlay.compiler.speed.picture_advice import picture_advice
 from onnx_inlay.compiler.speed.summary import slowest_parts, with_speed
 from onnx_inlay.errors import VerificationError
 from onnx_inlay.feeds.interface import inputs_of
@@ -66,7 +71,8 @@ def place(candidate: Candidate, repairs: Repairs) -> Variant:
     )
     evaluator.checks.require_share(plan)
     exam = _exam(best, best.end_to_end if is_compared else None)
-    return Variant(replace(_timed(plan, best), verification=scope), best, exam)
+    plan = replace(_timed(plan, best), interface_advice=_interface_advice(best))
+    return Variant(replace(plan, verification=scope), best, exam)
 
 
 def _scope(best: Evaluation, left: Sequence[Issue], is_compared: bool) -> Verification:
@@ -137,6 +143,20 @@ def _timed(plan: Plan, best: Evaluation) -> Plan:
         return replace(plan, rewrites=rows)
     slowest = slowest_parts(best.cut, best.devices.npu, evaluator.progress)
     return replace(plan, rewrites=rows, speed=replace(plan.speed, slowest=slowest))
+
+
+def _interface_advice(best: Evaluation) -> list[InterfaceAdvice]:
+    evaluator = best.evaluator
+    if evaluator.job.conversion.changes_the_source:
+        return []
+
+    def tune(graph: Graph) -> Graph:
+        piece = replace(best.plain, graph=graph)
+        changes = evaluator.rewriter.matches([fourth_channel], piece, graph.live)
+        return edited(graph, (change.edit for _, change in changes))
+
+    estimates = evaluator.policy.speed != "off" and best.time and evaluator.checks.effort != "quick"
+    return [*picture_advice(best.cut, best.devices, tune if estimates else None)]
 
 
 def _warnings(best: Evaluation, left: Sequence[Issue]) -> list[str]:

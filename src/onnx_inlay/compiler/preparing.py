@@ -6,6 +6,8 @@ from dataclasses import replace
 from onnx_inlay.compiler import forecast
 from onnx_inlay.compiler.compare.status import Evidence, status
 from onnx_inlay.compiler.execution.devices import Devices, Progress
+from onnx_inlay.compiler.interface.integers import integer_edges
+from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.padding.lengths import at_several_lengths, within_bounds
 from onnx_inlay.compiler.placing import Candidate, Variant
 from onnx_inlay.compiler.prepare.prepared import Preparer
@@ -13,6 +15,7 @@ from onnx_inlay.compiler.recipe import Recipe
 from onnx_inlay.compiler.request import Job, Request
 from onnx_inlay.compiler.search.evaluator import Evaluator
 from onnx_inlay.compiler.search.first_recipe import first_recipe, inheriting
+from onnx_inlay.errors import InputError
 
 
 def prepare(
@@ -29,6 +32,7 @@ def prepare(
     evaluator = _padded(job, request, devices, progress)
     recipe = first_recipe(evaluator, builds=request.builds)
     prepared = evaluator.preparer.prepare(recipe)
+    _refuse_integer_edges_without_integers(prepared.graph, job, request)
     if request.builds and evaluator.unverifiable:
         unchecked = Evidence(unchecked=evaluator.unverifiable)
         request.checks.require(status(unchecked, request.checks.demands))
@@ -38,6 +42,14 @@ def prepare(
     if earlier and not request.policy.quantize:
         recipe = inheriting(recipe, prepared, earlier[-1].evaluation)
     return Candidate(evaluator, recipe)
+
+
+def _refuse_integer_edges_without_integers(graph: Graph, job: Job, request: Request) -> None:
+    if request.policy.integer_io and not (request.policy.quantize or integer_edges(graph, ())):
+        raise InputError(
+            f"--integer-io is for a quantised artifact, and {job.source.name} quantises no input "
+            "or output. Pass --quantize too, or drop the flag."
+        )
 
 
 def _padded(job: Job, request: Request, devices: Devices, progress: Progress) -> Evaluator:

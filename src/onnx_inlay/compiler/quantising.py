@@ -141,7 +141,7 @@ def _float_forms(evaluator: Evaluator, recipe: Recipe) -> tuple[Evaluation, Eval
 
 def _refuse_all_but_float32(plain: Evaluation, job: Job) -> None:
     graph = plain.graph
-    has_qdq = any(map(graph.is_qdq, range(len(graph.nodes))))
+    has_qdq = any(graph.is_qdq(n) and not graph.converts_pixels(n) for n in range(len(graph.nodes)))
     if has_qdq or graph.quantises_activations(graph.live):
         raise ModelError(
             f"{job.source.name} is quantised already. Drop --quantize, or give its float model."

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from onnx_inlay.artifact.interface import Conversion
 from onnx_inlay.artifact.plan import Demands, Plan, Verification
 from onnx_inlay.compiler.user_metric import Metric
 from onnx_inlay.errors import CompileError, InputError, ModelError, VerificationError
@@ -45,6 +46,10 @@ class Job:
     """With bounds: a feed at them, a typical one, and some of other lengths."""
     is_seeded: bool = False
     """Have `skeleton`'s random nodes a seed? The artifact is then checked with the same."""
+    conversion: Conversion = field(default_factory=Conversion)
+    """What `model`, `skeleton` and the feeds have in place of the source's edges."""
+    unconverted: Skeleton | None = None
+    """The source without that conversion, if there is one."""
 
     def refuse_changed_files(self) -> None:
         if any(stamp(path) != before for path, before in self.stamps.items()):
@@ -64,6 +69,7 @@ class Policy:
     rewrite: bool
     speed: str = "off"
     quantize: str | None = None
+    integer_io: bool = False
 
     def __post_init__(self) -> None:
         if self.quantize not in (None, "auto", "w8a8", "w8a16", "w4a16"):

@@ -23,6 +23,7 @@ from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer
 from onnx_inlay.compiler.recipe import FLOAT, Recipe
 from onnx_inlay.compiler.request import Checks, Job
 from onnx_inlay.errors import VerificationError
+from onnx_inlay.feeds.conversions import encoded, feed_for_source
 from onnx_inlay.ort.sessions import Feed, open_stock
 from onnx_inlay.targets.abilities import Loads
 from onnx_inlay.targets.protocol import Arithmetic
@@ -46,9 +47,13 @@ def verify_variant(
     found = replace(found, hazards=stored.hazards, ranges=stored.ranges)
     if host == "npu" and plan.npu_partitions and found.outputs and exam.end:
         progress("timing", 0, 1)
-        sides = {"npu": (path, devices.npu.target), "cpu": (Path(job.source.given), None)}
         feed = exam.end.feeds[0]
-        times = {name: devices.cpu.call(_latency, *side, feed) for name, side in sides.items()}
+        own = plan.interface.conversion if plan.interface else job.conversion
+        sides = {
+            "npu": (path, devices.npu.target, encoded(own, feed)),
+            "cpu": (Path(job.source.given), None, feed_for_source(own, feed)),
+        }
+        times = {name: devices.cpu.call(_latency, *side) for name, side in sides.items()}
         found = replace(found, latency_seconds=times)
     notes = (note[0].lower() + note[1:].rstrip(".") for note in job.notes)
     return replace(found, reason="; ".join(filter(None, [found.reason, *notes])) or None)

@@ -1,4 +1,4 @@
-"""Feeds in files: NumPy's `.npz` and `.npy`, and ONNX's test data. Nothing is ever unpickled."""
+"""Feeds in files: NumPy's `.npz` and `.npy`, ONNX's test data, and pictures. None is unpickled."""
 
 import contextlib
 import os
@@ -14,25 +14,33 @@ import numpy as np
 
 from onnx_inlay.errors import InputError
 from onnx_inlay.feeds.limits import check_value_size
+from onnx_inlay.feeds.pictures import is_picture, open_picture
 
 Arrays = dict[str | int, Any]
-"""By name, or by position where they have none."""
+"""By name, or by position where they have none. A picture is a `PictureFile`."""
 
 _NUMBERED = re.compile(r"input_(\d+)\.pb")
 _SET = "test_data_set_"
 _UNREADABLE = (ValueError, TypeError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
 
 
-def feed_paths(path: Path, names: list[str]) -> list[Path]:
-    """List each file or folder here that holds one feed. `names` are the model's inputs."""
+def feed_paths(path: Path, names: list[str], *, takes_pictures: bool = False) -> list[Path]:
+    """List each file or folder here that holds one feed. `names` are the model's inputs.
+
+    Unless it takes pictures, those that lie beside arrays are passed over.
+    """
     with _reading(path):
         entries = sorted(os.listdir(path)) if path.is_dir() else None  # noqa: PTH208
     if entries is None or any(_holds_an_input(entry, names) for entry in entries):
         return [path]
     feeds = [path / entry for entry in entries if _is_a_feed(entry)]
+    if takes_pictures or not feeds:
+        feeds += (path / entry for entry in entries if is_picture(entry))
     if not feeds:
-        raise InputError(f"{path} holds no .npz, .npy or test_data_set_*. Give a folder of feeds.")
-    return feeds
+        raise InputError(
+            f"{path} holds no .npz, .npy, picture or test_data_set_*. Give a folder of feeds."
+        )
+    return sorted(feeds)
 
 
 def files_under(path: Path) -> Iterator[Path]:
@@ -42,7 +50,7 @@ def files_under(path: Path) -> Iterator[Path]:
         for entry in os.listdir(path):  # noqa: PTH208
             if entry.startswith(_SET):
                 yield from files_under(path / entry)
-            elif _is_a_feed(entry) or _NUMBERED.fullmatch(entry):
+            elif _is_a_feed(entry) or is_picture(entry) or _NUMBERED.fullmatch(entry):
                 yield path / entry
 
 
@@ -93,6 +101,8 @@ def write_feed(path: Path, arrays: Mapping[str, Any]) -> None:
 
 
 def _read_file(path: Path, names: list[str], hollow: bool) -> Arrays:
+    if is_picture(path.name):
+        return _read_picture(path, names)
     if path.suffix.lower() == ".pb":
         return _read_tensor(path, 0, names, hollow)
     try:
@@ -115,6 +125,17 @@ def _read_file(path: Path, names: list[str], hollow: bool) -> Arrays:
             "Write it with numpy.savez(file, name=array)."
         )
     return {0: arrays.popitem()[1]} if arrays else {}
+
+
+def _read_picture(path: Path, names: list[str]) -> Arrays:
+    if path.stem in names:
+        return {path.stem: open_picture(path)}
+    if len(names) > 1:
+        raise InputError(
+            f"{path} is one picture, and the model takes {', '.join(map(repr, names))}. Fix the "
+            "others with --const, or give a folder with a picture or an .npy named after each."
+        )
+    return {0: open_picture(path)}
 
 
 def _read_numpy(path: Path, read: Callable[[IO[bytes], str], Any]) -> dict[str, Any]:
@@ -147,7 +168,8 @@ def _read_header(stream: IO[bytes], what: str) -> Any:
 
 
 def _holds_an_input(file: str, names: list[str]) -> bool:
-    is_named = file.endswith(".npy") and file.removesuffix(".npy") in names and len(names) > 1
+    is_one_value = file.endswith(".npy") or is_picture(file)
+    is_named = is_one_value and file.rpartition(".")[0] in names and len(names) > 1
     return is_named or bool(_NUMBERED.fullmatch(file))
 
 

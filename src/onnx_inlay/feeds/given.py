@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from onnx_inlay.artifact.interface import Conversion
 from onnx_inlay.errors import InputError
+from onnx_inlay.feeds.adapting import Room, adapter_for, takes_pictures
 from onnx_inlay.feeds.constants import without_constants
 from onnx_inlay.feeds.files import (
     Arrays,
@@ -18,8 +20,9 @@ from onnx_inlay.feeds.files import (
     read_feed,
     read_shapes,
 )
-from onnx_inlay.feeds.interface import Input, check_feed
+from onnx_inlay.feeds.interface import Input, Sizes, check_feed
 from onnx_inlay.feeds.limits import check_value_size
+from onnx_inlay.feeds.pictures import PictureFile
 from onnx_inlay.formats.elements import ELEMENTS
 from onnx_inlay.formats.source import StrPath
 from onnx_inlay.ort.sessions import Feed
@@ -38,6 +41,9 @@ class Given(NamedTuple):
     notes: list[str]
     read: Callable[[], Feed]
     """It gives the data, and can be sent to a child."""
+    fitted: "Callable[[Room], Given] | None" = None
+    """If it has pictures, this gives it with them at another size."""
+    pictures: Mapping[str, PictureFile] = {}
 
 
 class Feeds(NamedTuple):
@@ -52,19 +58,47 @@ class Feeds(NamedTuple):
         kept = self.named.union(evenly_spread(others, most))
         return [self.given[position] for position in positions if position in kept]
 
+    def at(self, sizes: Sizes) -> "Feeds":
+        """Give these with their pictures fitted to one variant's sizes."""
+        room = Room.of(sizes, next((one.pictures for one in self.given if one.pictures), {}))
+        return self._replace(given=[one.fitted(room) if one.fitted else one for one in self.given])
 
-def open_feeds(inputs: Inputs | None, declared: Sequence[Input], constants: Feed) -> Feeds:
+
+class _Taker(NamedTuple):
+    """The model that feeds are for."""
+
+    declared: Sequence[Input]
+    """Its inputs, those that became constants included."""
+    constants: Feed
+    conversion: Conversion
+    room: Room = Room()
+
+    @property
+    def fed(self) -> list[Input]:
+        return [value for value in self.declared if value.name not in self.constants]
+
+    @property
+    def names(self) -> list[str]:
+        return [value.name for value in self.fed if value.required]
+
+    def feed_paths(self, path: Path) -> list[Path]:
+        return feed_paths(path, self.names, takes_pictures=any(map(takes_pictures, self.fed)))
+
+
+def open_feeds(
+    inputs: Inputs | None, declared: Sequence[Input], constants: Feed, conversion: Conversion
+) -> Feeds:
     """Check each feed's names, types and shapes, and leave its data in its file.
 
-    `declared` are the source's inputs, those that became constants included.
+    `declared` are the model's inputs, those that became constants included.
     """
-    feeds = Feeds([], set(), [])
+    feeds, taker = Feeds([], set(), []), _Taker(declared, constants, conversion)
     for item in _listed(inputs):
         if isinstance(item, Mapping):
             feeds.named.add(len(feeds.given))
-            feeds.given.append(_from_memory(item, declared, constants))
+            feeds.given.append(_from_memory(item, taker))
             continue
-        paths = feed_paths(Path(item), _fed_names(declared, constants))
+        paths = taker.feed_paths(Path(item))
         if len(paths) == 1:
             feeds.named.add(len(feeds.given))
         if len(paths) > MOST_OPENED:
@@ -72,18 +106,17 @@ def open_feeds(inputs: Inputs | None, declared: Sequence[Input], constants: Feed
                 f"Of the {len(paths):,} feeds in {_label(Path(item))}, only {MOST_OPENED:,} were "
                 "opened, evenly spread."
             )
-        opened = evenly_spread(paths, MOST_OPENED)
-        feeds.given.extend(_from_file(path, declared, constants) for path in opened)
+        feeds.given.extend(_from_file(path, taker) for path in evenly_spread(paths, MOST_OPENED))
     return feeds
 
 
-def read_one_feed(path: Path, declared: Sequence[Input]) -> Given:
-    """Read the one feed at `path`, with its data, for a single run."""
-    paths = feed_paths(path, _fed_names(declared, {}))
+def open_one_feed(path: Path, declared: Sequence[Input], conversion: Conversion) -> Given:
+    """Open the one feed at `path`, for a single run."""
+    taker = _Taker(declared, {}, conversion)
+    paths = taker.feed_paths(path)
     if len(paths) > 1:
         raise InputError(f"{path} holds {len(paths):,} feeds. Give one of them.")
-    one = _from_file(paths[0], declared, {})
-    return one._replace(feed=one.read())
+    return _from_file(paths[0], taker)
 
 
 def evenly_spread(items: Sequence[_T], most: int) -> list[_T]:
@@ -98,32 +131,39 @@ def paths_in(inputs: Inputs | None) -> list[Path]:
     return [file for path in paths for file in files_under(path)]
 
 
-def _from_memory(arrays: Mapping[str, Any], declared: Sequence[Input], constants: Feed) -> Given:
+def _from_memory(arrays: Mapping[str, Any], taker: _Taker) -> Given:
     label = "the given feed"
-    feed = without_constants(arrays, constants, label)
-    feed, notes = _conformed(feed, declared, constants, label, _converted)
+    feed = without_constants(arrays, taker.constants, label)
+    feed, notes = _conformed(feed, taker, label, hollow=False)
     return Given(label, feed, notes, partial(dict, feed))
 
 
-def _from_file(path: Path, declared: Sequence[Input], constants: Feed) -> Given:
-    label = _label(path)
-    shapes = _by_name(read_shapes(path, _fed_names(declared, constants)), declared, constants)
+def _from_file(path: Path, taker: _Taker) -> Given:
+    constants = taker.constants
+    shapes = _by_name(read_shapes(path, taker.names), taker)
     # One of a constant's size is compared with it when the data are read.
     comparable = {
         name: constants[name]
         for name in shapes.keys() & constants.keys()
         if shapes[name].size == constants[name].size
     }
-    shapes = without_constants(shapes | comparable, constants, label)
-    hollow, notes = _conformed(shapes, declared, constants, label, _retyped)
-    return Given(label, hollow, notes, partial(_read, path, declared, constants))
+    shapes = without_constants(shapes | comparable, constants, _label(path))
+    return _from_shapes(path, shapes, taker, taker.room)
 
 
-def _read(path: Path, declared: Sequence[Input], constants: Feed) -> Feed:
+def _from_shapes(path: Path, shapes: Feed, taker: _Taker, room: Room) -> Given:
+    taker, label = taker._replace(room=room), _label(path)
+    hollow, notes = _conformed(shapes, taker, label, hollow=True)
+    pictures = {name: value for name, value in shapes.items() if isinstance(value, PictureFile)}
+    fitted = partial(_from_shapes, path, shapes, taker) if pictures else None
+    return Given(label, hollow, notes, partial(_read, path, taker), fitted, pictures)
+
+
+def _read(path: Path, taker: _Taker) -> Feed:
     label = _label(path)
-    arrays = _by_name(read_feed(path, _fed_names(declared, constants)), declared, constants)
-    arrays = without_constants(arrays, constants, label)
-    feed, _ = _conformed(arrays, declared, constants, label, _converted)
+    arrays = _by_name(read_feed(path, taker.names), taker)
+    arrays = without_constants(arrays, taker.constants, label)
+    feed, _ = _conformed(arrays, taker, label, hollow=False)
     return feed
 
 
@@ -131,13 +171,8 @@ def _label(path: Path) -> str:
     return path.resolve().name if path.is_dir() else path.name
 
 
-def _fed_names(declared: Sequence[Input], constants: Feed) -> list[str]:
-    return [value.name for value in declared if value.required and value.name not in constants]
-
-
-def _by_name(arrays: Arrays, declared: Sequence[Input], constants: Feed) -> Feed:
-    required = [value.name for value in declared if value.required]
-    fed = _fed_names(declared, constants)
+def _by_name(arrays: Arrays, taker: _Taker) -> Feed:
+    required, fed = [value.name for value in taker.declared if value.required], taker.names
     by_position = dict(enumerate(required if len(arrays) > len(fed) else fed))
     return {
         by_position.get(key, f"#{key}") if isinstance(key, int) else key: value
@@ -149,23 +184,23 @@ def _listed(inputs: Inputs | None) -> list[StrPath | Mapping[str, Any]]:
     return [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else list(inputs or ())
 
 
-def _conformed(
-    feed: Feed,
-    declared: Sequence[Input],
-    constants: Feed,
-    label: str,
-    convert: Callable[[Any, np.dtype[Any]], Any],
-) -> tuple[Feed, list[str]]:
-    """Check a feed, once NumPy's default types are cast. Returns it with a note for each cast."""
-    expected = [value for value in declared if value.name not in constants]
-    cast, notes = dict(feed), []
-    for value in (value for value in expected if value.element in ELEMENTS):
-        array, wanted = feed.get(value.name), np.dtype(ELEMENTS[value.element].numpy or "O")
+def _conformed(feed: Feed, taker: _Taker, label: str, *, hollow: bool) -> tuple[Feed, list[str]]:
+    """Check a feed, once it is adapted and NumPy's default types are cast. Each gets a note."""
+    changed, notes = dict(feed), []
+    for value in (value for value in taker.fed if value.name in feed):
+        array, what = feed[value.name], f"in {label}, {value.name!r}"
+        if adapter := adapter_for(array, value, taker.conversion, taker.room):
+            dtype = np.dtype(adapter.dtype)
+            check_value_size(what, adapter.shape, 8 * dtype.itemsize)
+            array = hollow_array(adapter.shape, dtype) if hollow else adapter.convert(array)
+            notes += [adapter.note] if adapter.note else []
+        wanted = np.dtype((value.element in ELEMENTS and ELEMENTS[value.element].numpy) or "O")
         if isinstance(array, np.ndarray | np.generic) and _may_be_cast(array.dtype, wanted):
-            check_value_size(f"in {label}, {value.name!r}", array.shape, 8 * wanted.itemsize)
-            cast[value.name] = convert(array, wanted)
+            check_value_size(what, array.shape, 8 * wanted.itemsize)
             notes.append(f"The feed's {value.name!r} was cast from {array.dtype} to {wanted}.")
-    return check_feed(cast, expected, label), notes
+            array = hollow_array(array.shape, wanted) if hollow else _converted(array, wanted)
+        changed[value.name] = array
+    return check_feed(changed, taker.fed, label), notes
 
 
 def _may_be_cast(given: np.dtype[Any], wanted: np.dtype[Any]) -> bool:
@@ -182,7 +217,3 @@ def _converted(array: Any, wanted: np.dtype[Any]) -> Any:
     if wanted.kind == "f":
         return cast if np.array_equal(np.isfinite(array), np.isfinite(cast)) else array
     return cast if np.array_equal(array, cast) else array
-
-
-def _retyped(array: Any, wanted: np.dtype[Any]) -> Any:
-    return hollow_array(array.shape, wanted)

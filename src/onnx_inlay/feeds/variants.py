@@ -1,6 +1,6 @@
 """Work out the sets of sizes that a compile is for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,19 +23,23 @@ def choices(
     inputs: Sequence[Input],
     dims: Dims,
     shapes: Mapping[str, Sequence[int | str]],
-    feeds: Sequence[Feed],
+    feeds_at: Callable[[Sizes], Sequence[Feed]],
 ) -> list[Choice]:
-    """One for each entry of the lists in `dims`, and for each size among the feeds that fit it."""
+    """One for each entry of the lists in `dims`, and for each size among the feeds that fit it.
+
+    `feeds_at` gives the feeds for some sizes, since a picture can be had at any.
+    """
     found: list[Choice] = []
     misfits: dict[int, InputError] = {}
     for row in rows(dims):
         fitting: list[Choice] = []
-        for position, feed in enumerate(feeds):
+        unfed = sizes_from(inputs, row, shapes, [])
+        for position, feed in enumerate(feeds_at(unfed)):
             try:
                 _add(fitting, Choice(sizes_from(inputs, row, shapes, [feed]), [position]))
             except InputError as error:
                 misfits.setdefault(position, error)
-        for choice in fitting or [Choice(sizes_from(inputs, row, shapes, []), [])]:
+        for choice in fitting or [Choice(unfed, [])]:
             _add(found, choice)
         check_variant_count(len(found))
     for position in misfits.keys() - {position for choice in found for position in choice.feeds}:

@@ -16,6 +16,7 @@ from onnx_inlay.artifact.plan import (
 )
 from onnx_inlay.artifact.tradeoffs import SlowPart
 from onnx_inlay.ort.versions import is_newer
+from onnx_inlay.report import interface
 
 _MOST_RANGES = 3
 _EXACT = 200.0
@@ -83,6 +84,7 @@ def notes(plan: Plan) -> list[str]:
         *plan.notes,
         *[in_float] * bool(plan.in_float),
         *_whether_it_pays(plan),
+        *interface.advice(plan),
         *_age(plan),
     ]
 

@@ -8,12 +8,13 @@ from typing import TypeVar
 from onnx_inlay.artifact.plan import Node, Plan, Verification
 from onnx_inlay.artifact.tradeoffs import Precision
 from onnx_inlay.errors import InputError
-from onnx_inlay.report import phrases, precisions
+from onnx_inlay.report import interface, phrases, precisions
 from onnx_inlay.report.profile import NodeTime
 from onnx_inlay.report.terminal import printable
 
 _T = TypeVar("_T")
 _WIDTH = 100
+_MOST_EDGES = 6
 _HOW_TO_SEE_ALL = "Some of this is cut short. --all shows the rest, and so do --html and --json."
 
 
@@ -55,6 +56,7 @@ def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
     opening = phrases.verdict(plan), *precisions.sentences(plan), phrases.verification(plan)
     for sentence in (*opening, *phrases.speed(plan), *phrases.notes(plan)):
         sheet.add(sentence)
+    _add_interface(sheet, plan, whole=whole)
     _add_precisions(sheet, plan.precision)
     timed = [part for part in plan.partitions if part.estimate_us is not None]
     timed.sort(key=lambda part: -(part.estimate_us or 0))
@@ -115,6 +117,16 @@ def profile(times: Sequence[NodeTime], *, whole: bool = False) -> str:
     if sheet.is_cut:
         sheet.lines += ["", _HOW_TO_SEE_ALL]
     return str(sheet).lstrip("\n")
+
+
+def _add_interface(sheet: _Sheet, plan: Plan, *, whole: bool) -> None:
+    rows = interface.rows(plan) if whole or interface.is_changed(plan) else []
+    rows = list(sheet.section("Interface", rows, _MOST_EDGES))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for *cells, meaning in rows:
+        sheet.add("  ".join(map(str.ljust, cells, widths)), 2)
+        if meaning:
+            sheet.add(meaning, widths[0] + 4)
 
 
 def _add_precisions(sheet: _Sheet, found: Precision | None) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from onnx_inlay.compiler.analysis import dataflow
 from onnx_inlay.compiler.analysis.magnitudes import Range
 from onnx_inlay.compiler.ir import ops
-from onnx_inlay.compiler.ir.graph import Graph
+from onnx_inlay.compiler.ir.graph import DEQUANTISE, Graph
 from onnx_inlay.feeds.roles import scalar
 from onnx_inlay.formats import schema
 
@@ -168,6 +168,8 @@ def _result(graph: Graph, index: int, slot: int, given: Sequence[Interval]) -> I
         return Interval(0, source.dims[axis] - 1 if source.fixed else math.inf)
     if op_type in ops.WITHIN_INPUT and (not slot or op_type == "Split"):
         return x
+    if op_type == DEQUANTISE and node.input[0] in graph.pixels:
+        return _arithmetic("Mul", _arithmetic("Sub", x, others[1], False), others[0], False)
     if op_type in _RISING:
         lows, highs = zip(*given, strict=True)
         return Interval(_RISING[op_type](*lows), _RISING[op_type](*highs))

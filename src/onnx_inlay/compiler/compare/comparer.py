@@ -17,6 +17,8 @@ from onnx_inlay.targets.protocol import Arithmetic
 _LARGEST_EXACT_FLOAT = 2**24
 _MOST_SCORES = 1000
 """More lone numbers than this lie so close together that any two sets of them would match."""
+_DARKEST = 64
+"""No pixel counts as darker. Being one level off, as rounding may leave it, then scores 36 dB."""
 _FLOOR = 1 / 32
 """Of a value's size. A smaller element is mostly what is left when larger terms cancel."""
 
@@ -118,6 +120,9 @@ class Comparer:
             scale = self._scales.get(name, NO_SCALE)
             floor = self._floor(max(float(metrics.rms(expected)), scale.least))
             return metrics.numbers(expected, actual, floor, self.arithmetic.largest, scale)
+        if name in self._graph.pixels:
+            error = actual.astype(np.float64) - expected
+            return metrics.errors(expected.astype(np.float64), error, _DARKEST, _DARKEST)
         if name in self._graph.producer and self._graph.is_quantised(name):
             signal = expected - self._zero_point(name, expected)
             steps = abs(actual.astype(np.float64) - expected)

@@ -9,7 +9,9 @@ import numpy as np
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.runs import feeds_digest
 from onnx_inlay.compiler.ir.graph import is_random
+from onnx_inlay.compiler.ir.randomness import seeded
 from onnx_inlay.compiler.request import Job
+from onnx_inlay.feeds.conversions import feed_for_source, outputs_of_source
 from onnx_inlay.formats import schema
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.sessions import Feed
@@ -51,11 +53,23 @@ class Oracle:
         key = feeds_digest(feeds), optimise, prepack
         outputs = self._known.pop(key, None)
         if outputs is None:
-            outputs = self._cpu.run(self._job.skeleton, feeds, optimise=optimise, prepack=prepack)
+            outputs = self._run_source(feeds, optimise=optimise, prepack=prepack)
         self._known[key] = outputs
         if len(self._known) > _MOST_REMEMBERED:
             del self._known[next(iter(self._known))]
         return outputs
+
+    def _run_source(self, feeds: Sequence[Feed], **options: bool) -> list[Feed]:
+        """NumPy converts its edges, so that a mistake in the graph's own conversion shows."""
+        source, conversion = self._job.unconverted, self._job.conversion
+        if source is None:
+            return self._cpu.run(self._job.skeleton, feeds, **options)
+        if self._job.is_seeded and self.has_random_nodes:
+            source = source._replace(model=seeded(schema.parse(source.model)).SerializeToString())
+        own = [feed_for_source(conversion, feed) for feed in feeds]
+        return [
+            outputs_of_source(conversion, each) for each in self._cpu.run(source, own, **options)
+        ]
 
 
 def _differ(first: Any, second: Any) -> bool:

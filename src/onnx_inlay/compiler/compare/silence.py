@@ -23,10 +23,13 @@ def scales(reference: Reference, values: Sequence[Feed], names: Iterable[str]) -
     def size_of(name: str) -> float:
         return _size([feed[name] for feed in reference.values([name])])
 
+    def becomes_pixels(name: str) -> bool:
+        return any(map(graph.converts_pixels, graph.consumers.get(name, ())))
+
     return {
         name: Scale(
             _size([feed[name] for feed in values]) / 2,
-            LEAST_THRESHOLD * full_scale(graph, name, size_of),
+            LEAST_THRESHOLD * (1 if becomes_pixels(name) else full_scale(graph, name, size_of)),
         )
         for name in names
         if graph.values[name].is_float

@@ -95,6 +95,8 @@ def _at_other_levels(facts: Facts, feed: Feed) -> Iterator[Witness]:
     for names in [*apart, signals] if len(signals) > 1 else apart:
         yield from _louder(facts, feed, names)
         yield from _quieter(facts, feed, names)
+    for name in (name for name in _fed(facts, feed, "state") if name in facts.graph.pixels):
+        yield from _in_other_light(name, feed[name])
     for name in _fed(facts, feed, "count"):
         if Use.SIGNAL in (domain := facts.domains[name]).uses.direct:
             yield _shifted(name, feed[name], int(domain.checked.high) - int(feed[name].max()))
@@ -103,6 +105,17 @@ def _at_other_levels(facts: Facts, feed: Feed) -> Iterator[Witness]:
             padded = feed[name].copy()
             padded[..., padded.shape[-1] // 2 :] = 0
             yield Witness(f"padding in {name!r}", {name: padded})
+
+
+def _in_other_light(name: str, pixels: Any) -> Iterator[Witness]:
+    """A picture can be no more than all of its bytes' range, and a camera does give that."""
+    changes = {
+        "black": np.zeros_like(pixels),
+        "white": np.full_like(pixels, 255),
+        "at full contrast": np.where(pixels > np.median(pixels), 255, 0).astype(pixels.dtype),
+    }
+    for how, changed in changes.items():
+        yield Witness(f"{name!r} {how}", {name: changed})
 
 
 def _louder(facts: Facts, feed: Feed, names: Sequence[str]) -> Iterator[Witness]:

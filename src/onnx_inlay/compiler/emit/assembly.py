@@ -7,13 +7,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from onnx_inlay.artifact.interface import Conversion
 from onnx_inlay.artifact.manifest import MANIFEST_KEY, PLAN_KEY, Manifest, VariantFile
 from onnx_inlay.artifact.plan import Plan
+from onnx_inlay.compiler.emit.edges import as_shipped, interface_of
 from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.devices import Devices
+from onnx_inlay.compiler.interface.integers import give_integer_edges, new_names
 from onnx_inlay.compiler.ir.functions import expand
-from onnx_inlay.compiler.ir.order import drop_unused
+from onnx_inlay.compiler.ir.graph import PICTURES_KEY
+from onnx_inlay.compiler.ir.order import drop_unused, rename_values
 from onnx_inlay.compiler.ir.pieces import cut_out
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.prepare import kernels
@@ -42,6 +46,7 @@ class Part(NamedTuple):
     built: Sequence[Built]
     path: Path
     bounds: Sequence[tuple[str, int]] = ()
+    conversion: Conversion = Conversion()
 
 
 def assemble(
@@ -69,7 +74,8 @@ def assemble(
     else:
         written, weights = write_shared_weights(sources, first.parent, first.stem)
     variants = [
-        VariantFile(p.path.name, _input_shapes(m)) for p, m in zip(parts, models, strict=True)
+        VariantFile(part.path.name, _input_shapes(model), dict(part.bounds))
+        for part, model in zip(parts, models, strict=True)
     ]
     family = digest(" ".join(map(digest, written)).encode()) if parts[1:] else None
     for part, model, source, own in zip(parts, written, sources, files, strict=True):
@@ -80,6 +86,7 @@ def assemble(
         software = target.name, target.soc, target.sdk_version
         manifest = Manifest(*software, own, len(part.built), listed, shared, target.options, family)
         manifest = manifest._replace(bounds=dict(part.bounds), uses_floats=part.cut.uses_floats)
+        manifest = manifest._replace(interface=interface_of(part.cut, part.conversion))
         part.path.write_bytes(model + _metadata(MANIFEST_KEY, manifest.dumps()))
     return notes
 
@@ -87,15 +94,20 @@ def assemble(
 def _model(
     part: Part, first: Path, files: _Files, devices: Devices, packaging: Packaging
 ) -> ModelProto:
-    cut, pieces = part.cut, iter(part.built)
+    cut, pieces = as_shipped(part.cut), iter(part.built)
     graph, model = cut.prepared.graph, ModelProto()
     model.CopyFrom(graph.model)
     del model.graph.node[:], model.graph.value_info[:]
+    kept = [entry for entry in model.metadata_props if entry.key != PICTURES_KEY]
+    del model.metadata_props[:]
+    model.metadata_props.extend(kept)
+    old_names = {new: old for old, new in new_names(cut.integer_edges).items()}
     expansions = _expansions(cut, first.parent, devices.cpu) if part.built else {}
     for index, (on_npu, nodes) in enumerate(cut.partitions):
         if on_npu:
             piece = next(pieces).model
             built = schema.parse(piece.read_bytes())
+            rename_values(built.graph, old_names)
             for context in built.graph.node:
                 _bring_context(
                     context, piece, None if packaging.embed else first, files, devices.store
@@ -113,6 +125,7 @@ def _model(
             for proto in own:
                 model.graph.node.append(proto)
                 model.graph.node[-1].name = cut.prepared.label(node) or proto.name
+    give_integer_edges(model, graph, cut.integer_edges)
     drop_unused(model.graph)
     if part.built and all(opset.domain != _CONTEXT_DOMAIN for opset in model.opset_import):
         model.opset_import.add(domain=_CONTEXT_DOMAIN, version=1)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from onnx_inlay._version import __version__
 from onnx_inlay.artifact import plan as record
 from onnx_inlay.compiler.emit.blockers import Causes
+from onnx_inlay.compiler.emit.edges import as_shipped, edge_notes, interface_of, left_out
 from onnx_inlay.compiler.emit.node_rows import NodeRows, RuleAdvice
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.partition.cut import Cut
@@ -34,6 +35,7 @@ def build_plan(
     rules: RuleAdvice,
     outcome: Outcome | None = None,
 ) -> record.Plan:
+    cut = as_shipped(cut)
     rows = NodeRows(cut, rules)
     tables = _Tables(cut, rows)
     fusions = tables.fusions(outcome)
@@ -61,7 +63,7 @@ def build_plan(
         blockers,
         repairs,
         None,
-        [*job.notes, *cut.prepared.notes, *warnings],
+        [*job.notes, *cut.prepared.notes, *edge_notes(cut), *warnings],
         rewrite_rows(cut.prepared),
         {name: array.tolist() for name, array in job.constants.items()},
         left_on_cpu=causes.others(),
@@ -69,6 +71,7 @@ def build_plan(
         bounds=dict(job.sizes.bounds),
         kept_outputs=list(job.kept_outputs),
         in_float=cut.prepared.user_nodes(in_float),
+        interface=interface_of(cut, job.conversion),
     )
 
 
@@ -98,7 +101,7 @@ class _Tables:
                 names[index].append(node.name)
         scores, partitions = iter(outcome.scores if outcome else ()), []
         for index, (on_npu, members) in enumerate(turns):
-            entering, leaving = graph.boundary(members)
+            entering, leaving = graph.boundary(set(members) - left_out(self._cut))
             written = (name for node in members for name in graph.writes[node])
             leaving += (name for name in written if on_npu and name in self._placement.exposed)
             sizes = [

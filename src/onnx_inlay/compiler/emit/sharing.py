@@ -8,6 +8,7 @@ from onnx_inlay.compiler.compare.marks import USABLE
 from onnx_inlay.compiler.diagnose.piece_runner import Inputs, PieceRunner, failure_in
 from onnx_inlay.compiler.emit.assembly import Part
 from onnx_inlay.compiler.execution.devices import Devices
+from onnx_inlay.compiler.interface.integers import new_names
 from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.partition.size_limit import context_bytes
 from onnx_inlay.errors import CompileError, VerificationError
@@ -41,7 +42,9 @@ def share_weights(
         results |= zip(members, found, strict=True)
     for index, (cut, own, piece) in enumerate(owned):
         nodes = cut.prepared.graph.only_live(piece.nodes)
-        verdicts = PieceRunner(cut, devices).judge([nodes], own, results[index]) if own else {}
+        old = {new: old for old, new in new_names(cut.integer_edges).items()}
+        actual = [{old.get(name, name): each[name] for name in each} for each in results[index]]
+        verdicts = PieceRunner(cut, devices).judge([nodes], own, actual) if own else {}
         poor = (found for found in verdicts.values() if not USABLE.met_by(found.score))
         if failure := failure_in(worst(poor)):
             raise VerificationError(f"with shared weights, {failure}. {_CURE}")

@@ -1,8 +1,10 @@
 """The prepared model, indexed for the questions that the compiler asks of it."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +18,9 @@ from onnx_inlay.formats.schema import ModelProto, NodeProto, Shape, ValueInfoPro
 from onnx_inlay.formats.source import Skeleton
 
 QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
+PICTURES_KEY = "onnx_inlay.pictures"
+"""In a model's metadata: the names of its inputs and outputs that are pictures."""
+_CARRIES_PIXELS = ops.REARRANGES | {"Compress", "Pad", "Resize", QUANTISE, DEQUANTISE}
 _QUANTISED_OP = re.compile("uantizeLinear|^QLinear|^QGemm|Integer")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 
@@ -166,12 +171,35 @@ class Graph:
     def is_quantised(self, name: str) -> bool:
         """Does this value hold integers that stand for real numbers?"""
         dtype, near = self.values[name].dtype, (self.nodes[n].op_type for n in self.touching(name))
-        return dtype.kind in "iu" and any(map(_QUANTISED_OP.search, near))
+        return dtype.kind in "iu" and (name in self.pixels or any(map(_QUANTISED_OP.search, near)))
+
+    @cached_property
+    def pixels(self) -> set[str]:
+        """The bytes of each picture, as it enters or leaves and as it is moved or resized."""
+        marks = (each.value for each in self.model.metadata_props if each.key == PICTURES_KEY)
+        edges: set[str] = self.values.keys() & json.loads(next(marks, "[]"))
+
+        def carriers(nodes: Iterable[int]) -> list[int]:
+            return [node for node in nodes if self.nodes[node].op_type in _CARRIES_PIXELS]
+
+        def makers(names: Iterable[str]) -> list[int]:
+            return carriers(self.producer[name] for name in names if name in self.producer)
+
+        first = carriers(node for name in edges for node in self.consumers.get(name, ()))
+        after = self.reach(first, lambda node: carriers(self.successors(node)))
+        before = self.reach(makers(edges), lambda node: makers(self.reads[node][:1]))
+        written = (name for node in after | before for name in self.writes[node])
+        return edges | {name for name in written if self.values[name].dtype == np.uint8}
+
+    def converts_pixels(self, node: int) -> bool:
+        ends = (*self.reads[node][:1], *self.writes[node])
+        return self.is_qdq(node) and not self.pixels.isdisjoint(ends)
 
     def quantises_activations(self, nodes: Iterable[int]) -> bool:
-        """And not only weights."""
+        """And not only weights. A picture's bytes are what they are, and lose nothing."""
         names = (name for node in nodes for name in (*self.reads[node], *self.writes[node]))
-        return any(self.is_quantised(name) for name in names if not self.is_constant(name))
+        activations = (n for n in names if not (self.is_constant(n) or n in self.pixels))
+        return any(map(self.is_quantised, activations))
 
     def centre(self, nodes: Iterable[int]) -> int:
         """The node that a unit is named after."""

@@ -1,6 +1,6 @@
 """Put a graph's nodes in execution order, and drop what no output needs."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import GraphProto, ModelProto, NodeProto
@@ -55,3 +55,13 @@ def keep_outputs(graph: GraphProto, names: Collection[str]) -> None:
     for index in reversed(range(len(graph.output))):
         if graph.output[index].name not in names:
             del graph.output[index]
+
+
+def rename_values(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Rename values wherever a node reads or writes them. The graph's own edges stay."""
+    for body in schema.all_graphs(graph):
+        for node in body.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+        for value in (*body.value_info, *(() if body is graph else body.output)):
+            value.name = names.get(value.name, value.name)

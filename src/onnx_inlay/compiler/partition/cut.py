@@ -1,11 +1,12 @@
 """Turn a placement into partitions, and give back to the CPU those that do not pay."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.devices import Devices
+from onnx_inlay.compiler.interface.integers import IntegerEdge, integer_edges, with_new_names
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE, Graph
 from onnx_inlay.compiler.ir.pieces import Piece, cut_out, labelled
@@ -29,6 +30,8 @@ class Cut:
     """The live nodes of each, for both devices."""
     on_cpu: Mapping[int, Reason]
     """The placement's, and those that the cut gave back."""
+    integer_io: bool = False
+    integer_edges: Mapping[str, IntegerEdge] = field(default_factory=dict)
 
     @property
     def npu_partitions(self) -> list[list[int]]:
@@ -54,7 +57,8 @@ class Cut:
     def pieces(self) -> list[Piece]:
         graph, exposed = self.prepared.graph, self.placement.exposed
         pieces = (cut_out(graph, nodes, exposed) for nodes in self.npu_partitions)
-        return [labelled(piece, [*map(self.prepared.label, piece.nodes)]) for piece in pieces]
+        renamed = (with_new_names(piece, self.integer_edges) for piece in pieces)
+        return [labelled(piece, [*map(self.prepared.label, piece.nodes)]) for piece in renamed]
 
 
 def cut(prepared: Prepared, placement: Placement, policy: Policy, devices: Devices) -> Cut:
@@ -71,7 +75,9 @@ def cut(prepared: Prepared, placement: Placement, policy: Policy, devices: Devic
         on_cpu |= given_back
     within = partial(split, graph, groups=groups, limit=devices.npu.target.largest_context)
     parts = ((npu, within(nodes) if npu else [nodes]) for npu, nodes in result.partitions)
-    return replace(result, partitions=[Turn(npu, part) for npu, some in parts for part in some])
+    partitions = [Turn(npu, part) for npu, some in parts for part in some]
+    edges = integer_edges(graph, on_cpu) if policy.integer_io else {}
+    return Cut(prepared, placement, partitions, on_cpu, policy.integer_io, edges)
 
 
 def _converters(graph: Graph, placement: Placement, on_cpu: Collection[int]) -> list[int]:

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnx_inlay.artifact.interface import Conversion
+from onnx_inlay.compiler.interface.converting import convert
 from onnx_inlay.compiler.ir import order
 from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.prepare import constants, labels, shapes, weights
@@ -35,6 +37,7 @@ def write_prepared(
     name: str,
     constants_given: Feed,
     kept_outputs: Sequence[str],
+    conversion: Conversion,
     sizes: Sizes,
     bake: Sequence[str],
     as_written: str | None,
@@ -58,6 +61,7 @@ def write_prepared(
     freeze_inputs(model, constants_given)
     if kept_outputs:
         order.keep_outputs(model.graph, kept_outputs)
+    convert(model, conversion)
     as_given = model.SerializeToString()
     notes = _freeze_weights(model)
     _fix_sizes(model.graph, sizes)

@@ -93,9 +93,8 @@ class Preparer:
         job, source = self._job, self._job.source
         contents = [self._store.fingerprint(file) for file in job.stamps]
         constants = {name: (a.shape, digest(a.tobytes())) for name, a in job.constants.items()}
-        name = key(
-            "prepared", _LAYOUT, contents, constants, job.kept_outputs, choices, ort.__version__
-        )
+        edges = job.kept_outputs, repr(job.conversion)
+        name = key("prepared", _LAYOUT, contents, constants, edges, choices, ort.__version__)
         # The first form that is prepared of a model holds the weights for all later ones.
         note = key("holder", _LAYOUT, contents)
         holder = self._store.get(self._store.recall(note) or name)
@@ -112,6 +111,7 @@ class Preparer:
                     *place,
                     job.constants,
                     job.kept_outputs,
+                    job.conversion,
                     *choices,
                     earlier,
                     folder,

@@ -40,6 +40,10 @@ class Encoding(NamedTuple):
         return steps.clip(limits.min, limits.max).astype(self.dtype)
 
 
+PIXELS = Encoding(8, float(np.float32(1 / 255)), 0)
+"""Of a picture's bytes."""
+
+
 def covering(interval: Interval, bits: int) -> Encoding:
     """Zero is always one of its values."""
     low, high = min(interval.low, 0), max(interval.high, 0)

@@ -32,6 +32,8 @@ def quantisable(graph: Graph) -> list[int]:
         node = graph.nodes[index]
         if node.op_type in _NO_ARITHMETIC or is_random(node) or any(schema.subgraphs(node)):
             return False
+        if _works_on_pixels(graph, index):
+            return False
         data = [node.input[slot] for slot in roles(graph, index)]
         is_computed = any(graph.is_constant(n) and n not in graph.initializers for n in data)
         values = (graph.values[name] for name in (*data, *graph.writes[index]))
@@ -40,6 +42,13 @@ def quantisable(graph: Graph) -> list[int]:
 
     delicate = delicate_nodes(graph) | graph.constant_nodes
     return [node for node in graph.live if node not in delicate and can_be(node)]
+
+
+def _works_on_pixels(graph: Graph, index: int) -> bool:
+    """Does it convert a picture's bytes, or lie between two nodes that do?"""
+    near = [*graph.predecessors(index), *graph.successors(index)]
+    is_between = len(near) > 1 and all(map(graph.converts_pixels, near))
+    return graph.converts_pixels(index) or (is_between and not contracts(graph, index))
 
 
 def roles(graph: Graph, index: int) -> dict[int, Role]:

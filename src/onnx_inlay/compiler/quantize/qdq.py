@@ -8,7 +8,7 @@ import numpy as np
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE, Graph, Value
 from onnx_inlay.compiler.ir.order import keep_nodes, tidy
 from onnx_inlay.compiler.quantize import operands
-from onnx_inlay.compiler.quantize.encodings import Encoding
+from onnx_inlay.compiler.quantize.encodings import PIXELS, Encoding
 from onnx_inlay.compiler.quantize.weights import LARGEST_BIAS, Stored
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import ELEMENTS, FLOAT
@@ -72,6 +72,8 @@ class _Writer:
             if name in self._written:
                 node.input[slot] = self._read(self._written[name], f"{node.name}/input{slot}")
         self._nodes.append(node)
+        if node.op_type == DEQUANTISE and self._graph.converts_pixels(index):
+            self._written[node.output[0]] = self._encoded(node.input[0], PIXELS)
 
     def finished(self) -> Graph:
         model = ModelProto()
@@ -166,10 +168,13 @@ class _Writer:
 
     def _quantise(self, source: str, encoding: Encoding) -> _Integers:
         result = self._like(f"{source}/{encoding.dtype}", source, encoding.dtype)
-        self._tensor(f"{result}/scale", np.array(encoding.scale, np.float32))
-        self._tensor(f"{result}/zero_point", np.array(encoding.zero_point, encoding.dtype))
         self._node(QUANTISE, source, result, result, encoding.bits)
-        return _Integers(result, encoding)
+        return self._encoded(result, encoding)
+
+    def _encoded(self, name: str, encoding: Encoding) -> _Integers:
+        self._tensor(f"{name}/scale", np.array(encoding.scale, np.float32))
+        self._tensor(f"{name}/zero_point", np.array(encoding.zero_point, encoding.dtype))
+        return _Integers(name, encoding)
 
     def _read(self, integers: _Integers, alias: str) -> str:
         """Each reader has a DQ node of its own, which is part of its unit."""

@@ -155,6 +155,8 @@ class Quantiser:
         graph, fixed = self._graph, self._devices.npu.target.arithmetic.fixed_ranges
         if graph.is_constant(name):
             return encodings.for_constant(operands.constant(graph, name), Interval(), bits)
+        if bits == 8 and self._is_a_picture(name):
+            return encodings.PIXELS
         maker = graph.nodes[graph.producer[name]].op_type if name in graph.producer else ""
         if (maker, bits) in fixed:
             return encodings.covering(Interval(*fixed[maker, bits]), bits)
@@ -163,6 +165,12 @@ class Quantiser:
         may_cut = graph.outputs.isdisjoint(ends) and readers.isdisjoint(_DECIDING)
         bounds = self._useful[bits].of_value(name), self._possible[name]
         return encodings.for_activation(self._spreads[name], *bounds, bits, may_cut=may_cut)
+
+    def _is_a_picture(self, name: str) -> bool:
+        """Is it made from a picture's bytes, or only read to make some?"""
+        graph = self._graph
+        sides = [graph.producer[name]] if name in graph.producer else [], graph.consumers.get(name)
+        return any(nodes and all(map(graph.converts_pixels, nodes)) for nodes in sides)
 
     def _moved(self, name: str) -> set[str]:
         """This value, and those that hold its elements in another arrangement."""

@@ -4,6 +4,7 @@ from onnx_inlay.compiler.rewrite.rule import Rule
 from onnx_inlay.compiler.rewrite.rules import (
     activations,
     attention,
+    colours,
     convolutions,
     definition,
     einsum,
@@ -101,6 +102,9 @@ RULES = (
     layouts.tall_as_wide,
     layouts.rows_as_image,
     layouts.table_in_tiles,
+    colours.colours_into_first_weights,
+    colours.fourth_channel,
+    colours.colours_into_last_weights,
     # For many ops, where nothing above fits.
     reshapes.without_empty_parts,
     rank.fewer_axes,
@@ -111,9 +115,15 @@ RULES = (
     definition.definition,
 )
 FUSING = (normalisation.normalisation, fused.one_layer_norm, fused.one_gelu)
+_FOR_FLOATS = (colours.fourth_channel,)
+"""Quantised, their forms are slower than what they replace."""
 BEFORE_QUANTISING = (
     *FUSING,
-    *(rule for rule in RULES if rule not in FUSING and (rule.exact or not rule.for_speed)),
+    *(
+        rule
+        for rule in RULES
+        if rule not in FUSING + _FOR_FLOATS and (rule.exact or not rule.for_speed)
+    ),
 )
 """Quantised, an activation is one table, so it gains nothing from a fit that is fast in float."""
 FOR_INTEGERS = (scatters.write_by_slices,)

@@ -72,7 +72,7 @@ class Evaluator:
         policy = replace(self.policy, speed="estimate" if self.tunes else self.policy.speed)
         checks = replace(self.checks, min_snr=None, metric=None, min_metric=None)
         request = replace(self.request, policy=policy, checks=checks)
-        job = replace(self.job, skeleton=skeleton, model=model)
+        job = replace(self.job, skeleton=skeleton, model=model, unconverted=None)
         other = type(self)(job, request, self.devices, self.progress)
         other.runs_every_feed = self.runs_every_feed
         other.preparer, other.baseline.samples = Settled(prepared), self.baseline.samples

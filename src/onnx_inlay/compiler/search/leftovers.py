@@ -68,6 +68,7 @@ def checked_ranges(best: Evaluation) -> Iterator[InputRange]:
         interval = _checked(best, name, domain)
         is_of_samples = domain.kind == "state" or interval.peak < FARTHEST
         is_structural = domain.kind in ("mask", "index") or not is_of_samples
+        is_structural |= name in best.graph.pixels
         if math.isfinite(interval.peak):
             low, high = (float(f"{end:.4g}") if end % 1 else end for end in interval)
             yield InputRange(name, low, high, "structure" if is_structural else "samples")

@@ -140,6 +140,7 @@ class Chooser:
             return *self.rank(trial.fidelity), round(trial.planned.cost.work, 2), time
 
         may_float = self.asked == "auto" and self._evaluator.devices.npu.computes_floats()
+        may_float &= not self._evaluator.policy.integer_io
         return sorted((each for each in self.trials if may_float or each.name != FLOAT), key=rank)
 
     def _try_between(self, narrow: Trial, wide: Trial, spare: float) -> None:
