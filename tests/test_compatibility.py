@@ -42,7 +42,7 @@ SIGNATURES = {
     ),
     "verify": (
         "artifact source",
-        "inputs reference min_snr metric min_metric timeout cache progress",
+        "inputs reference min_snr metric min_metric save_feeds captured timeout cache progress",
     ),
 }
 RESULTS = {
@@ -71,7 +71,8 @@ PLANNING_FLAGS += " image mean std bgr frame letterbox channels-last integer-io"
 FLAGS = {
     "compile": f"output {PLANNING_FLAGS} no-verify strict save-failures jobs reference "
     "min-share require-verified share-weights embed save-graph range effort",
-    "verify": "source inputs reference min-snr metric min-metric timeout json verbose",
+    "verify": "source inputs reference min-snr metric min-metric timeout json verbose "
+    "save-feeds captured html",
     "explain": f"{PLANNING_FLAGS} node html annotate all profile",
     "run": "inputs output",
     "bench": "inputs workers json",

@@ -1,16 +1,17 @@
 """`plan`, `compile` and `verify`: read the caller's arguments, and start the work."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from onnx_inlay.artifact.manifest import MANIFEST_KEY, SHARED_NEEDS_A_DEVICE, Manifest, stored_plan
 from onnx_inlay.artifact.overwriting import check_outputs, output_file, protecting
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.artifact.publishing import staged_model
+from onnx_inlay.artifact.stored import Stored, stored_variants
 from onnx_inlay.compiler import pipeline
+from onnx_inlay.compiler.capturing import save_raw_feeds, saved_feeds, verify_captured
 from onnx_inlay.compiler.execution.devices import Progress, open_devices
 from onnx_inlay.compiler.interface.flags import FrameSize, Names, PerChannel, read_flags
 from onnx_inlay.compiler.jobs import read_jobs, read_jobs_of, read_original
@@ -18,22 +19,24 @@ from onnx_inlay.compiler.pipeline import Destination
 from onnx_inlay.compiler.prepare.value_sizes import refuse_large_values
 from onnx_inlay.compiler.request import (
     Checks,
+    Job,
     Packaging,
     Policy,
     Request,
 )
 from onnx_inlay.compiler.user_metric import Metric, metric_files, read_metric
-from onnx_inlay.compiler.verifying import combined, verify_variant
-from onnx_inlay.errors import ArtifactError, InputError, ModelError
+from onnx_inlay.compiler.verifying import combined, refuse_this_host, verify_variant
+from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.feeds.bounds import UpTo
-from onnx_inlay.feeds.given import Inputs
+from onnx_inlay.feeds.given import Inputs, paths_in
+from onnx_inlay.feeds.raw import RawFeed
 from onnx_inlay.feeds.variants import Dims
-from onnx_inlay.formats.source import Source, StrPath
+from onnx_inlay.formats.source import StrPath
 from onnx_inlay.llm.companions import files_in, staged_folder
 from onnx_inlay.llm.config import Decoder, is_genai_folder, read_decoder
 from onnx_inlay.llm.folder import MODEL, compile_folder, static_jobs
 from onnx_inlay.targets import target_named
-from onnx_inlay.targets.abilities import ServesChat
+from onnx_inlay.targets.abilities import ServesChat, chips_of
 from onnx_inlay.targets.protocol import Target
 
 Quantize = Literal["auto", "w8a8", "w8a16", "w4a16"]
@@ -80,6 +83,7 @@ def plan(
     policy = Policy(_listed(cpu), max_partitions, keep_idle, rewrite, speed, quantize, integer_io)
     interface = read_flags(image, mean, std, bgr, frame, letterbox, channels_last)
     report, target = progress or _silent, _placing_attention(target, attention)
+    _refuse_sharing_among_chips(target, False, model)
     demands = Checks(True, min_snr, metric=read_metric(metric), min_metric=min_metric)
     checks = demands if quantize else Checks()
     for_a_file = dims or shapes or inputs or const or quantize or up_to or keep_output
@@ -157,7 +161,7 @@ def compile(
     Args:
         model: An `.onnx` or `.ort` file, or an onnxruntime-genai folder.
         output: Where the artifact goes. Its side files and variants go beside it.
-        target: Such as `Qnn(soc="SM8750")`.
+        target: Such as `Qnn(soc="SM8750")`, or `Qnn(soc="SM8650,SM8750")` for both chips.
         dims: A size for each named free dimension, "dynamic" to keep it free, or a list of
             sizes for one variant each.
         shapes: Whole shapes by input, for dimensions that have no name.
@@ -206,6 +210,7 @@ def compile(
     interface = read_flags(image, mean, std, bgr, frame, letterbox, channels_last)
     report, target = progress or _silent, _placing_attention(target, attention)
     packaging = Packaging(share_weights, embed)
+    _refuse_sharing_among_chips(target, share_weights, model)
     graph = output_file(save_graph) if save_graph else None
     failures = Path(save_failures) if save_failures else None
     checks = Checks(
@@ -269,6 +274,8 @@ def verify(
     min_snr: float | None = None,
     metric: Metric | str | None = None,
     min_metric: float | None = None,
+    save_feeds: StrPath | None = None,
+    captured: StrPath | None = None,
     timeout: float = 600,
     cache: bool | StrPath = True,
     progress: Progress | None = None,
@@ -277,41 +284,66 @@ def verify(
 
     The result's `status` is "verified", "inconclusive" or "failed". The keywords are `compile`'s.
     The artifact is held to the demands that it was compiled with, unless others are given.
+
+    Args:
+        save_feeds: Only write the feeds into this folder, as raw files for a program on a device.
+        captured: Judge the outputs that such a program wrote into this folder, for the feeds that
+            are there. `inputs` then plays no part.
     """
-    first = Source.from_file(artifact)
-    manifest, _ = _stored(first)
-    others = (
-        Source.from_file(manifest.path_of(v, Path(artifact).parent)) for v in manifest.variants[1:]
-    )
-    variants = [first, *map(manifest.check_variant, others)]
-    pairs = read_jobs_of([(each, _stored(each)[1]) for each in variants], source, inputs)
-    original = read_original(reference, pairs[0][1])
+    if save_feeds and captured:
+        raise InputError("--save-feeds comes before the device's run, and --captured after it.")
+    variants, report = stored_variants(Path(artifact)), progress or _silent
+    first, folder = variants[0], Path(captured or "")
+    saved = saved_feeds(folder, variants) if captured else []
+    if captured:
+        jobs = [(each, _job_for(each, source, feeds.values())) for each, feeds in saved]
+    else:
+        by_source = {each.source: each for each in variants}
+        pairs = read_jobs_of([(each.source, each.plan) for each in variants], source, inputs)
+        jobs = [(by_source[variant], job) for variant, job in pairs]
+    original = read_original(reference, jobs[0][1])
     checks = Checks(
         True, min_snr, original=original, metric=read_metric(metric), min_metric=min_metric
     )
-    target = target_named(manifest.target, manifest.soc, manifest.options)
-    report, found = progress or _silent, {}
+    manifest, found = first.manifest, {}
+    target = target_named(manifest.target, ",".join(manifest.socs), manifest.options)
     with open_devices(target, cache, timeout, 1) as devices:
-        if manifest.shared and devices.npu.host() != "npu":
-            raise ArtifactError(f"{first.name} {SHARED_NEEDS_A_DEVICE}")
-        on_a_device = devices.npu.host() == "npu"
-        misfit = devices.cpu.call(target.misfit, {}, manifest.uses_floats) if on_a_device else None
-        if misfit and not misfit.is_usable:
-            raise ArtifactError(f"{first.name} {misfit.why}")
-        refuse_large_values([job for _, job in pairs], devices.cpu)
-        for variant, job in pairs:
-            path, (own, placed) = Path(variant.given), _stored(variant)
-            own.check_side_files(variant, devices.store.fingerprint)
-            found[path.name] = verify_variant(path, placed, job, checks, devices, report)
+        if not (save_feeds or captured):
+            refuse_this_host(first, target, devices)
+        refuse_large_values([job for _, job in jobs], devices.cpu)
+        for variant, _ in jobs:
+            variant.manifest.check_side_files(variant.source, devices.store.fingerprint)
+        if save_feeds:
+            with protecting([*jobs[0][1].files, *paths_in(inputs), *metric_files(metric)]):
+                return save_raw_feeds(Path(save_feeds), first, jobs, devices)
+        for position, (variant, job) in enumerate(jobs):
+            rest = job, checks, devices, report
+            found[variant.path.name] = (
+                verify_captured(folder, variant, saved[position][1], *rest)
+                if captured
+                else verify_variant(variant.path, variant.plan, *rest)
+            )
     return combined(found)
 
 
-def _stored(artifact: Source) -> tuple[Manifest, Plan]:
-    stored = stored_plan(artifact)
-    if stored is None:
-        raise ArtifactError(f"{artifact.name} is not an artifact. Give what `inlay compile` wrote.")
-    manifest = Manifest.loads(artifact.outline.metadata[MANIFEST_KEY], artifact.name)
-    return manifest, Plan.from_json(stored, artifact.name)
+def _job_for(variant: Stored, source: StrPath, feeds: Iterable[RawFeed]) -> Job:
+    inputs = [feed.inputs for feed in feeds]
+    return read_jobs_of([(variant.source, variant.plan)], source, inputs)[0][1]
+
+
+def _refuse_sharing_among_chips(target: Target, share_weights: bool, model: StrPath) -> None:
+    if len(chips_of(target)) == 1:
+        return
+    if share_weights:
+        raise InputError(
+            "the plugin cannot share weights in a binary for several chips. Drop --share-weights, "
+            "or compile for each chip apart."
+        )
+    if is_genai_folder(Path(model)):
+        raise InputError(
+            "a genai folder is compiled for one chip, since its passes share their weights and the "
+            "plugin cannot do that for several. Compile it for each chip apart."
+        )
 
 
 def _decoder(

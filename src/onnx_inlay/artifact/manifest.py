@@ -15,11 +15,13 @@ FORMAT = 1
 MANIFEST_KEY = "onnx_inlay.artifact"
 PLAN_KEY = "onnx_inlay.plan"
 _CURE = "Copy the artifact with all of its side files, or compile it again."
-
-
-SHARED_NEEDS_A_DEVICE = (
+_SHARED = (
     "was compiled with --share-weights, and the emulator crashes on loading such contexts. "
     "Load it on a device, or compile it without that flag."
+)
+_FOR_SEVERAL = (
+    "is one binary for {}, and the emulator cannot load such contexts. Load it on a device, where "
+    "`inlay verify --save-feeds` and `--captured` can judge it, or compile it for one chip."
 )
 
 
@@ -29,6 +31,10 @@ class VariantFile(NamedTuple):
     """Of its inputs. None is a free dimension."""
     bounds: Mapping[str, int] = {}
     """Empty before 0.5."""
+    interface: Interface | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._asdict() | {"interface": self.interface and asdict(self.interface)}
 
 
 class Manifest(NamedTuple):
@@ -52,6 +58,31 @@ class Manifest(NamedTuple):
     """Do its contexts? None if an earlier release built it."""
     interface: Interface | None = None
     """None before 0.5."""
+    other_socs: Sequence[str] = ()
+    """The chips that its contexts are for besides `soc`."""
+    part_names: Mapping[str, str] = {}
+    """Its chips, by each name that a device may have for them."""
+    load_options: Mapping[str, str] = {}
+    """What a program should give the provider. Our session works them out for itself."""
+
+    @property
+    def socs(self) -> list[str]:
+        return [self.soc, *self.other_socs]
+
+    @property
+    def needs_a_device(self) -> str | None:
+        """Why the emulator cannot load it. This follows the artifact's name."""
+        if self.shared:
+            return _SHARED
+        if self.other_socs and self.contexts:
+            return _FOR_SEVERAL.format(", ".join(self.socs))
+        return None
+
+    def soc_named(self, part: str) -> str | None:
+        """Give the chip of its own that a device calls so. A part's name may have a suffix."""
+        names = self.part_names or {soc: soc for soc in self.socs}
+        fitting = [name for name in names if part.upper().startswith(name)]
+        return names[max(fitting, key=len)] if fitting else None
 
     @property
     def conversion(self) -> Conversion:
@@ -59,17 +90,18 @@ class Manifest(NamedTuple):
 
     def dumps(self) -> str:
         target = {"name": self.target, "soc": self.soc, "sdk_version": self.sdk_version}
+        for_apps = {"part_names": dict(self.part_names), "load_options": dict(self.load_options)}
         files = {name: {"size": size, "xxh3": sum_} for name, (size, sum_) in self.files.items()}
         record = {
             "format": FORMAT,
-            "target": target | {"options": dict(self.options)},
+            "target": target | {"options": dict(self.options), "socs": self.socs} | for_apps,
             "files": files,
             "contexts": self.contexts,
             "bounds": dict(self.bounds),
             "uses_floats": self.uses_floats,
             "interface": self.interface and asdict(self.interface),
         }
-        variants = [variant._asdict() for variant in self.variants]
+        variants = [variant.to_dict() for variant in self.variants]
         return json.dumps(
             record | {"variants": variants, "shared": self.shared, "family": self.family}
         )
@@ -86,16 +118,22 @@ class Manifest(NamedTuple):
             target = [str(record["target"][key]) for key in ("name", "soc", "sdk_version")]
             files = {n: (int(f["size"]), str(f["xxh3"])) for n, f in record["files"].items()}
             variants = [
-                VariantFile(v["file"], dict(v["shapes"]), _bounds(v))
+                VariantFile(v["file"], dict(v["shapes"]), _bounds(v), _interface(v))
                 for v in record.get("variants", ())
             ]
             if any(Path(variant.file).name != variant.file for variant in variants):
                 raise ValueError("a variant is in another folder")
             options = dict(record["target"].get("options", {}))
             rest = int(record["contexts"]), variants, bool(record.get("shared")), options
-            interface = read_record(Interface, record.get("interface"))
-            later = record.get("family"), _bounds(record), record.get("uses_floats"), interface
-            return cls(target[0], target[1], target[2], files, *rest, *later)
+            others = [str(soc) for soc in record["target"].get("socs", [])[1:]]
+            names, loading = (_texts(record["target"], k) for k in ("part_names", "load_options"))
+            later = record.get("family"), _bounds(record), record.get("uses_floats")
+            return cls(target[0], target[1], target[2], files, *rest, *later)._replace(
+                interface=_interface(record),
+                other_socs=others,
+                part_names=names,
+                load_options=loading,
+            )
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise ArtifactError(
                 f"{name} has a damaged artifact record. Compile it again."
@@ -133,6 +171,15 @@ class Manifest(NamedTuple):
 
 def _bounds(record: Mapping[str, Any]) -> dict[str, int]:
     return {str(name): int(most) for name, most in record.get("bounds", {}).items()}
+
+
+def _interface(record: Mapping[str, Any]) -> Interface | None:
+    found: Interface | None = read_record(Interface, record.get("interface"))
+    return found
+
+
+def _texts(record: Mapping[str, Any], key: str) -> dict[str, str]:
+    return {str(name): str(text) for name, text in record.get(key, {}).items()}
 
 
 def waiting_name(file: Path) -> Path:

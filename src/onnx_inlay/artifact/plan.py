@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, cast
 
 from onnx_inlay.artifact.interface import Interface, InterfaceAdvice
 from onnx_inlay.artifact.records import read_record
-from onnx_inlay.artifact.tradeoffs import Precision, Speed
+from onnx_inlay.artifact.tradeoffs import Measured, Precision, Speed
 from onnx_inlay.errors import ArtifactError
 
 FORMAT = 1
@@ -25,6 +25,12 @@ class TargetRecord:
     sdk_version: str
     options: dict[str, str] = field(default_factory=dict)
     """The provider options that it was built with."""
+    socs: list[str] = field(default_factory=list)
+    """Every chip that it is for. `soc` is the first."""
+
+    def __post_init__(self) -> None:
+        if not self.socs:
+            self.socs.append(self.soc)
 
 
 @dataclass(frozen=True, slots=True)
@@ -230,6 +236,13 @@ class Demands:
 
 
 @dataclass(frozen=True, slots=True)
+class ChipCheck:
+    soc: str
+    status: Status
+    snr_db: float | None
+
+
+@dataclass(frozen=True, slots=True)
 class Verification:
     """How an artifact compared with its source. Only `inlay.verify` gives "failed"."""
 
@@ -254,6 +267,10 @@ class Verification:
     demands: Demands = Demands()
     """What the compile was held to. `inlay.verify` holds the artifact to the same."""
     effort: str | None = None
+    chips: list[ChipCheck] = field(default_factory=list)
+    """If there are several. The rest is then the worst one's."""
+    measured: list[Measured] = field(default_factory=list)
+    """From `--captured`."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

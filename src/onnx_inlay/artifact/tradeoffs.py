@@ -11,6 +11,25 @@ class DeviceMs:
 
 
 @dataclass(frozen=True, slots=True)
+class ChipTime:
+    soc: str
+    device_ms: DeviceMs | None
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    """One variant's time as a program on a device gave it, beside the compile's estimate."""
+
+    file: str
+    host: str
+    chip: str | None
+    """As the device names it."""
+    milliseconds: float
+    estimate_us: int | None
+    device_ms: DeviceMs | None
+
+
+@dataclass(frozen=True, slots=True)
 class SlowPart:
     """A block of the model, estimated alone."""
 
@@ -41,6 +60,8 @@ class Speed:
     call_ms: float | None = None
     """The part of `device_ms` that each partition adds, however little it does."""
     slowest: list[SlowPart] = field(default_factory=list)
+    chips: list[ChipTime] = field(default_factory=list)
+    """Each one's time, if there are several."""
 
 
 @dataclass(frozen=True, slots=True)

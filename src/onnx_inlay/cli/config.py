@@ -21,7 +21,7 @@ _FLAG_FORMS: dict[str, Callable[[Any], object]] = {
     "options": lambda value: int(value) if isinstance(value, bool) else value,
 }
 """For each table, how the flag writes a value after `NAME=`."""
-_SEPARATORS = {"mean": ",", "std": ",", "frame": "x"}
+_SEPARATORS = {"soc": ",", "mean": ",", "std": ",", "frame": "x"}
 """For each flag that takes a list as one word."""
 
 

@@ -79,8 +79,9 @@ soc = click.option(
     "--soc",
     multiple=True,
     callback=lambda _context, _option, chips: _last("--soc", chips),
-    metavar="SOC",
-    help="The chip: SM8750, '8 Elite' or 69. On a device, its own by default.",
+    metavar="SOC[,SOC]",
+    help="The chip: SM8750, '8 Elite' or 69. Several get one artifact. On a device, its own by "
+    "default.",
 )
 
 

@@ -57,6 +57,8 @@ class Exam:
     searched: Sequence[Feed] | None = None
     """The outputs that the search saw."""
     decoding: Decoding | None = None
+    captured: Sequence[Feed] | None = None
+    """What they gave on a device, in which case nothing runs here."""
     runs_afresh: bool = False
     """Even if the same bytes have run on the same feeds before."""
 
@@ -77,8 +79,8 @@ AS_PACKAGED = Finishing()
 
 def accept(path: Path, exam: Exam, devices: Devices, progress: Progress) -> Verification:
     """Give the status of the files at `path`. A compile must then call `require`."""
-    outputs: Sequence[Feed] | ChildError = []
-    if exam.checks.verify and exam.findings.host != "compile-only":
+    outputs: Sequence[Feed] | ChildError = exam.captured or []
+    if exam.checks.verify and exam.captured is None and exam.findings.host != "compile-only":
         feeds = exam.end.feeds if exam.end and exam.stand_in is None else []
         outputs = run_artifact(path, feeds, exam, devices, progress)
     if not isinstance(outputs, ChildError):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from onnx_inlay.artifact import plan as record
@@ -10,9 +11,15 @@ from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.compiler.emit.assembly import Part, assemble, store_plan
 from onnx_inlay.compiler.emit.saved_graph import save_graph
 from onnx_inlay.compiler.emit.sharing import share_weights
+from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.devices import Devices, Progress
+from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.placing import Variant
 from onnx_inlay.compiler.request import Packaging
+from onnx_inlay.errors import CompileError
+from onnx_inlay.isolation import ChildError
+from onnx_inlay.ort.errors import plain_message
+from onnx_inlay.targets.abilities import chips_of
 
 
 def package(
@@ -23,7 +30,9 @@ def package(
     progress: Progress,
 ) -> list[str | None]:
     """Write each variant but for its plan. Returns the target's note on each, if it has one."""
-    parts = [_part(each, path) for each, path in zip(variants, paths, strict=True)]
+    parts = [
+        _part(each, path, devices, progress) for each, path in zip(variants, paths, strict=True)
+    ]
     with devices.store.scratch() as scratch:
         if packaging.share_weights and any(part.built for part in parts):
             progress("building the variants over one set of weights", 0, 1)
@@ -32,9 +41,25 @@ def package(
         return assemble(parts, devices, packaging)
 
 
-def _part(variant: Variant, path: Path) -> Part:
+def _part(variant: Variant, path: Path, devices: Devices, progress: Progress) -> Part:
     best = variant.evaluation
-    return Part(best.cut, best.built, path, best.recipe.sizes.bounds, variant.exam.job.conversion)
+    built = best.built if best.devices.npu is devices.npu else _built(best.cut, devices, progress)
+    return Part(best.cut, built, path, best.recipe.sizes.bounds, variant.exam.job.conversion)
+
+
+def _built(cut: Cut, devices: Devices, progress: Progress) -> list[Built]:
+    """Build the partitions for other chips than the one that they were found on."""
+    npu, socs = devices.npu, ", ".join(chip.soc for chip in chips_of(devices.npu.target))
+    cure = "Compile for each chip alone, which repairs what that one needs."
+    try:
+        built = npu.each(
+            npu.build_partition, cut.pieces(), partial(progress, f"building for {socs}")
+        )
+    except ChildError as error:
+        raise CompileError(f"building for {socs} failed: {plain_message(error)}. {cure}") from None
+    if any(piece.declined or piece.added for piece in built):
+        raise CompileError(f"building for {socs}, the plugin left nodes out. {cure}")
+    return built
 
 
 def save_graphs(variants: Sequence[Variant], paths: Sequence[Path]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnx_inlay.artifact.overwriting import check_variants
-from onnx_inlay.artifact.plan import Plan
+from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.compiler.accept import AS_PACKAGED, Finishing, accept, require, with_verification
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.packaging import listed, package, save_graphs, store_plans, variant_paths
@@ -21,6 +21,7 @@ from onnx_inlay.compiler.preparing import prepare
 from onnx_inlay.compiler.quantising import precisions
 from onnx_inlay.compiler.request import Job, Request
 from onnx_inlay.compiler.search.repairs import Repairs
+from onnx_inlay.compiler.spanning import accept_on_each_chip, for_each_chip
 
 
 class Destination(NamedTuple):
@@ -52,6 +53,11 @@ def compile(
     graphs = variant_paths(variants, to.graph) if to.graph else []
     check_variants(variant_paths(variants, to.output), graphs)
 
+    if devices.spans_chips:
+        found = accept_on_each_chip(variants, paths, request, devices, progress)
+        notes = package(variants, paths, request.packaging, devices, progress)
+        return _finished(variants, found, notes, paths, graphs)
+
     # The emulator cannot load shared weights, so files without them stand in.
     unshared = replace(request.packaging, share_weights=False)
     notes = package(variants, paths, unshared, devices, progress)
@@ -64,6 +70,16 @@ def compile(
         notes = package(variants, paths, request.packaging, devices, progress)
         finishing.edit(paths)
 
+    return _finished(variants, found, notes, paths, graphs)
+
+
+def _finished(
+    variants: Sequence[Variant],
+    found: Sequence[Verification],
+    notes: Sequence[str | None],
+    paths: Sequence[Path],
+    graphs: Sequence[Path],
+) -> list[Plan]:
     save_graphs(variants, graphs)
     rows = zip((each.plan for each in variants), found, notes, strict=True)
     return store_plans([with_verification(*row) for row in rows], paths)
@@ -73,6 +89,10 @@ def find_variants(
     jobs: Sequence[Job], request: Request, devices: Devices, progress: Progress
 ) -> list[Variant]:
     """Give each job its best precision and recipe. Each inherits the cures of the one before."""
+    if devices.spans_chips:
+        with devices.standing_in() as least_able:
+            found = find_variants(jobs, request, least_able, progress)
+        return [for_each_chip(each, devices.npu.target) for each in found]
     variants: list[Variant] = []
     repairs = Repairs(request.checks, devices.npu.target)
     for job in (runnable(job, devices.cpu) for job in jobs):

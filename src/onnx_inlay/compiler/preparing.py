@@ -12,10 +12,11 @@ from onnx_inlay.compiler.padding.lengths import at_several_lengths, within_bound
 from onnx_inlay.compiler.placing import Candidate, Variant
 from onnx_inlay.compiler.prepare.prepared import Preparer
 from onnx_inlay.compiler.recipe import Recipe
-from onnx_inlay.compiler.request import Job, Request
+from onnx_inlay.compiler.request import Job, Packaging, Request
 from onnx_inlay.compiler.search.evaluator import Evaluator
 from onnx_inlay.compiler.search.first_recipe import first_recipe, inheriting
 from onnx_inlay.errors import InputError
+from onnx_inlay.targets.abilities import SpansChips
 
 
 def prepare(
@@ -29,10 +30,13 @@ def prepare(
     """Give the model as it is, with the cures of the `earlier` ones of `count` variants."""
     if count > 1:
         progress(f"variant {len(earlier) + 1} of {count}", 0, 1)
+        packaging = request.packaging or Packaging()
+        job = replace(job, shares_tables=not (packaging.embed or packaging.share_weights))
     evaluator = _padded(job, request, devices, progress)
     recipe = first_recipe(evaluator, builds=request.builds)
     prepared = evaluator.preparer.prepare(recipe)
     _refuse_integer_edges_without_integers(prepared.graph, job, request)
+    _refuse_floats_that_a_chip_lacks(prepared.graph, job, request, devices)
     if request.builds and evaluator.unverifiable:
         unchecked = Evidence(unchecked=evaluator.unverifiable)
         request.checks.require(status(unchecked, request.checks.demands))
@@ -49,6 +53,19 @@ def _refuse_integer_edges_without_integers(graph: Graph, job: Job, request: Requ
         raise InputError(
             f"--integer-io is for a quantised artifact, and {job.source.name} quantises no input "
             "or output. Pass --quantize too, or drop the flag."
+        )
+
+
+def _refuse_floats_that_a_chip_lacks(
+    graph: Graph, job: Job, request: Request, devices: Devices
+) -> None:
+    """One such chip among several would keep the model off all their NPUs."""
+    target = devices.npu.target
+    lacking = target.lacking_floats if isinstance(target, SpansChips) else ()
+    if lacking and not (request.policy.quantize or graph.quantises_activations(graph.live)):
+        raise InputError(
+            f"{' and '.join(lacking)} cannot run {job.source.name} in float, for want of fp16. "
+            "Pass --quantize auto with --inputs, or leave such chips out of --soc."
         )
 
 

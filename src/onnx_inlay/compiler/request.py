@@ -50,6 +50,8 @@ class Job:
     """What `model`, `skeleton` and the feeds have in place of the source's edges."""
     unconverted: Skeleton | None = None
     """The source without that conversion, if there is one."""
+    shares_tables: bool = False
+    """Has it other variants, with which it can store a table once?"""
 
     def refuse_changed_files(self) -> None:
         if any(stamp(path) != before for path, before in self.stamps.items()):

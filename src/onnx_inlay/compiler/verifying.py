@@ -2,19 +2,20 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 from onnx_inlay.artifact.plan import Plan, Status, Verification
+from onnx_inlay.artifact.stored import Stored
 from onnx_inlay.compiler.accept import Exam, accept
 from onnx_inlay.compiler.compare.end_to_end import EndToEnd
 from onnx_inlay.compiler.compare.marks import Quantised
 from onnx_inlay.compiler.compare.noise_model import NoiseModel
 from onnx_inlay.compiler.compare.oracle import Oracle
 from onnx_inlay.compiler.compare.reference import Reference
-from onnx_inlay.compiler.compare.samples import UnverifiableError, choose_samples
+from onnx_inlay.compiler.compare.samples import Samples, UnverifiableError, choose_samples
 from onnx_inlay.compiler.compare.status import Evidence
 from onnx_inlay.compiler.diagnose.ruinous_scales import ruinous_scales
 from onnx_inlay.compiler.execution.devices import Devices, Progress
@@ -22,7 +23,7 @@ from onnx_inlay.compiler.execution.emulation import Emulation, seconds
 from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer
 from onnx_inlay.compiler.recipe import FLOAT, Recipe
 from onnx_inlay.compiler.request import Checks, Job
-from onnx_inlay.errors import VerificationError
+from onnx_inlay.errors import ArtifactError, VerificationError
 from onnx_inlay.feeds.conversions import encoded, feed_for_source
 from onnx_inlay.ort.sessions import Feed, open_stock
 from onnx_inlay.targets.abilities import Loads
@@ -31,20 +32,32 @@ from onnx_inlay.targets.protocol import Arithmetic
 _TIMED_RUNS = 20
 
 
+def refuse_this_host(artifact: Stored, target: Loads, devices: Devices) -> None:
+    """Raise if this machine's NPU, or its emulator, cannot load the artifact."""
+    name, manifest, is_a_device = (
+        artifact.source.name,
+        artifact.manifest,
+        devices.npu.host() == "npu",
+    )
+    if manifest.needs_a_device and not is_a_device:
+        raise ArtifactError(f"{name} {manifest.needs_a_device}")
+    misfit = devices.cpu.call(target.misfit, {}, manifest.uses_floats) if is_a_device else None
+    if misfit and not misfit.is_usable:
+        raise ArtifactError(f"{name} {misfit.why}")
+
+
 def verify_variant(
     path: Path, plan: Plan, job: Job, checks: Checks, devices: Devices, progress: Progress
 ) -> Verification:
     """A demand among the `checks` replaces the stored one of its kind."""
-    stored, host = plan.verification or Verification("not verified"), devices.npu.host()
+    host = devices.npu.host()
     if host == "compile-only" and plan.npu_partitions:
         raise VerificationError("this host can compile for the NPU, but not run. Use a device.")
-    if not job.feeds:  # made-up feeds keep to the ranges, and the caller's are judged as they are
-        given = (each for each in stored.ranges if each.source == "given")
-        job = replace(job, ranges={each.name: (each.low, each.high) for each in given})
     progress("running the source on the CPU", 0, 1)
-    exam = _exam(path, plan, job, checks.after(stored.demands), devices)
-    found = accept(path, exam, devices, progress)
-    found = replace(found, hazards=stored.hazards, ranges=stored.ranges)
+    oracle = Oracle(job, devices.cpu)
+    samples = samples_for(path, plan, job, oracle)
+    exam = exam_for(plan, job, oracle, samples, checks, devices, host)
+    found = with_stored_scope(accept(path, exam, devices, progress), plan)
     if host == "npu" and plan.npu_partitions and found.outputs and exam.end:
         progress("timing", 0, 1)
         feed = exam.end.feeds[0]
@@ -59,12 +72,35 @@ def verify_variant(
     return replace(found, reason="; ".join(filter(None, [found.reason, *notes])) or None)
 
 
-def _exam(path: Path, plan: Plan, job: Job, checks: Checks, devices: Devices) -> Exam:
-    oracle, host = Oracle(job, devices.cpu), devices.npu.host()
+def samples_for(path: Path, plan: Plan, job: Job, oracle: Oracle) -> Samples:
+    """Made-up feeds keep to the compile's ranges, and the caller's are judged as they are."""
+    if not job.feeds:
+        given = (each for each in _stored(plan).ranges if each.source == "given")
+        job = replace(job, ranges={each.name: (each.low, each.high) for each in given})
     try:
-        samples = choose_samples(job, oracle)
+        return choose_samples(job, oracle)
     except UnverifiableError as error:
         raise VerificationError(f"{path} cannot be checked: {error}.") from None
+
+
+def with_stored_scope(found: Verification, plan: Plan) -> Verification:
+    return replace(found, hazards=_stored(plan).hazards, ranges=_stored(plan).ranges)
+
+
+def _stored(plan: Plan) -> Verification:
+    return plan.verification or Verification("not verified")
+
+
+def exam_for(
+    plan: Plan,
+    job: Job,
+    oracle: Oracle,
+    samples: Samples,
+    checks: Checks,
+    devices: Devices,
+    host: str,
+) -> Exam:
+    checks = checks.after(_stored(plan).demands)
     preparer = Preparer(job, devices.store, devices.cpu)
     prepared = preparer.prepare(preparer.workable(Recipe(job.sizes)))
     graph = prepared.graph
@@ -94,10 +130,14 @@ def _noise_model(plan: Plan, prepared: Prepared, arithmetic: Arithmetic) -> Nois
     return NoiseModel(graph, arithmetic, {name for node in inner for name in graph.writes[node]})
 
 
+def worst_of(results: Iterable[Verification]) -> Verification:
+    order = get_args(Status)[::-1]
+    return min(results, key=lambda one: (order.index(one.status), one.snr_db or math.inf))
+
+
 def combined(by_file: Mapping[str, Verification]) -> Verification:
     """Give the worst of several variants' results, with the outputs of them all."""
-    order = get_args(Status)[::-1]
-    worst = min(by_file.values(), key=lambda one: (order.index(one.status), one.snr_db or math.inf))
+    worst = worst_of(by_file.values())
     if len(by_file) == 1:
         return worst
     outputs = [
@@ -106,7 +146,8 @@ def combined(by_file: Mapping[str, Verification]) -> Verification:
         for check in found.outputs
     ]
     inputs = ", ".join(dict.fromkeys(str(found.inputs) for found in by_file.values()))
-    return replace(worst, inputs=inputs, outputs=outputs)
+    measured = [each for found in by_file.values() for each in found.measured]
+    return replace(worst, inputs=inputs, outputs=outputs, measured=measured)
 
 
 def _latency(model: Path, target: Loads | None, feed: Feed) -> float:

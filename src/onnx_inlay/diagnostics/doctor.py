@@ -115,7 +115,8 @@ def _loading(folder: Path) -> str:
 
 def _compiling(folder: Path, target: Qnn) -> str:
     if not call_in_child(target.computes_floats, timeout=_PATIENCE):
-        return f"{target.soc} has no float arithmetic, so it takes only quantised models"
+        soc = target.standing_in().soc
+        return f"{soc} has no float arithmetic, so it takes only quantised models"
     feed = sample_models.write_attention(model := folder / "attention.onnx")
     plan = compile_model(model, folder / "out.onnx", target, inputs=feed, cache=folder)
     if not plan.npu_partitions:

@@ -57,6 +57,11 @@ def adapter_for(value: Any, wanted: Input, conversion: Conversion, room: Room) -
     name, picture = wanted.name, conversion.pictures.get(wanted.name)
     shape = room.shapes.get(name) or wanted.shape
     if isinstance(value, PictureFile):
+        if name in conversion.integers:
+            raise InputError(
+                f"{value.path.name} is a picture, and the integers of {name!r} stand for the "
+                "source's own values. Compile it with --image to have it take pictures."
+            )
         return _from_a_file(value, wanted._replace(shape=shape), picture, room.bounds)
     if not isinstance(value, np.ndarray):
         return None

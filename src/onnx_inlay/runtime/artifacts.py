@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from onnx_inlay.artifact.manifest import SHARED_NEEDS_A_DEVICE, Manifest
+from onnx_inlay.artifact.manifest import Manifest
 from onnx_inlay.errors import ArtifactError, InlayError
 from onnx_inlay.formats.source import Source
 from onnx_inlay.ort.errors import plain_message
@@ -29,7 +29,7 @@ class Artifact:
         self._manifest = manifest = Manifest.loads(record, source.name)
         self._target: Loads | None = None
         if manifest.contexts and not caller.has_providers:
-            self._target = target_named(manifest.target, manifest.soc, manifest.options)
+            self._target = target_named(manifest.target, ",".join(manifest.socs), manifest.options)
 
     def route(self, fingerprint: Callable[[Path], str], *, copy_own: bool) -> Route:
         source, manifest = self._source, self._manifest
@@ -40,9 +40,12 @@ class Artifact:
             entries[CONTEXT_PATH] = target_named(manifest.target, manifest.soc).context_path(
                 source.folder
             )
+        if (
+            manifest.needs_a_device
+            and not target_named(manifest.target, manifest.soc).on_a_device()
+        ):
+            raise ArtifactError(f"{source.name} {manifest.needs_a_device}")
         if manifest.shared:
-            if not target_named(manifest.target, manifest.soc).on_a_device():
-                raise ArtifactError(f"{source.name} {SHARED_NEEDS_A_DEVICE}")
             entries["ep.share_ep_contexts"] = "1"
         if self._target and isinstance(model, bytes):
             model = self._target.loadable(model)

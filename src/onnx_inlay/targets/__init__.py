@@ -7,7 +7,7 @@ from onnx_inlay.targets.abilities import Loads
 
 
 def target_named(name: str, soc: str, options: Mapping[str, str] | None = None) -> Loads:
-    """The target that an artifact records."""
+    """The target that an artifact records. Several chips have commas between them."""
     if name == "qnn":
         from onnx_inlay.targets.qnn import Qnn
 

@@ -144,6 +144,32 @@ class SharesWeights(Protocol):
 
 
 @runtime_checkable
+class SpansChips(Protocol):
+    """It can build one binary for several chips, of which `soc` is the first."""
+
+    @property
+    def lacking_floats(self) -> Sequence[str]:
+        """Of the chips that it stands in for."""
+
+    def each_chip(self) -> Sequence[Target]:
+        """The same target, for each alone."""
+
+    def standing_in(self) -> Target:
+        """The same for the least able alone, but that it takes only what all of them take."""
+
+
+@runtime_checkable
+class GuidesApps(Protocol):
+    """It says what a program needs to know that loads its artifacts without onnx-inlay."""
+
+    def part_names(self) -> Mapping[str, str]:
+        """Its chips, by each name that a device may have for them."""
+
+    def load_options(self) -> Mapping[str, str]:
+        """The provider's. None of them names a library."""
+
+
+@runtime_checkable
 class ServesChat(Loads, Protocol):
     takes_attention: bool
     """Is attention with a cache meant to run on it?"""
@@ -153,6 +179,10 @@ class ServesChat(Loads, Protocol):
 
     def genai_provider(self) -> dict[str, dict[str, str]]:
         """Its entry in the `provider_options` of a `genai_config.json`."""
+
+
+def chips_of(target: Target) -> Sequence[Target]:
+    return target.each_chip() if isinstance(target, SpansChips) else [target]
 
 
 def takes_attention(target: Target) -> bool:

@@ -11,6 +11,7 @@ from onnx_inlay.artifact.interface import Conversion
 from onnx_inlay.artifact.manifest import MANIFEST_KEY, PLAN_KEY, Manifest, VariantFile
 from onnx_inlay.artifact.plan import Plan
 from onnx_inlay.compiler.emit.edges import as_shipped, interface_of
+from onnx_inlay.compiler.emit.narrow_tables import narrow_shared_tables
 from onnx_inlay.compiler.execution.built import Built
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.devices import Devices
@@ -30,7 +31,7 @@ from onnx_inlay.formats.source import Source
 from onnx_inlay.formats.writer import side_file_name, write_shared_weights
 from onnx_inlay.storage.stamps import digest
 from onnx_inlay.storage.store import Store
-from onnx_inlay.targets.abilities import AdjustsArtifacts
+from onnx_inlay.targets.abilities import AdjustsArtifacts, GuidesApps, chips_of
 from onnx_inlay.targets.protocol import Target
 
 _CONTEXT_DOMAIN = "com.microsoft"
@@ -74,7 +75,12 @@ def assemble(
     else:
         written, weights = write_shared_weights(sources, first.parent, first.stem)
     variants = [
-        VariantFile(part.path.name, _input_shapes(model), dict(part.bounds))
+        VariantFile(
+            part.path.name,
+            _input_shapes(model),
+            dict(part.bounds),
+            interface_of(part.cut, part.conversion),
+        )
         for part, model in zip(parts, models, strict=True)
     ]
     family = digest(" ".join(map(digest, written)).encode()) if parts[1:] else None
@@ -87,8 +93,16 @@ def assemble(
         manifest = Manifest(*software, own, len(part.built), listed, shared, target.options, family)
         manifest = manifest._replace(bounds=dict(part.bounds), uses_floats=part.cut.uses_floats)
         manifest = manifest._replace(interface=interface_of(part.cut, part.conversion))
+        manifest = _with_chips(manifest, target)
         part.path.write_bytes(model + _metadata(MANIFEST_KEY, manifest.dumps()))
     return notes
+
+
+def _with_chips(manifest: Manifest, target: Target) -> Manifest:
+    manifest = manifest._replace(other_socs=[chip.soc for chip in chips_of(target)[1:]])
+    if not isinstance(target, GuidesApps):
+        return manifest
+    return manifest._replace(part_names=target.part_names(), load_options=target.load_options())
 
 
 def _model(
@@ -125,6 +139,7 @@ def _model(
             for proto in own:
                 model.graph.node.append(proto)
                 model.graph.node[-1].name = cut.prepared.label(node) or proto.name
+    narrow_shared_tables(model, cut, devices.npu.target.arithmetic)
     give_integer_edges(model, graph, cut.integer_edges)
     drop_unused(model.graph)
     if part.built and all(opset.domain != _CONTEXT_DOMAIN for opset in model.opset_import):

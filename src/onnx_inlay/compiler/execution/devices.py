@@ -7,12 +7,12 @@ from typing import NamedTuple
 from onnx_inlay.compiler.execution.cache import open_store
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.compiler.execution.npu import Npu
-from onnx_inlay.errors import InputError
+from onnx_inlay.errors import InputError, TargetError
 from onnx_inlay.feeds.limits import MOST_JOBS, check_at_most
 from onnx_inlay.formats.source import StrPath
 from onnx_inlay.ort.versions import require_compiling
 from onnx_inlay.storage.store import Store
-from onnx_inlay.targets.abilities import Estimates
+from onnx_inlay.targets.abilities import Estimates, SpansChips, chips_of
 from onnx_inlay.targets.protocol import Target
 
 Progress = Callable[[str, int, int], None]
@@ -36,7 +36,29 @@ class Devices(NamedTuple):
         if self.npu.computes_floats() or not isinstance(target, Estimates):
             yield self
             return
-        with contextlib.closing(self.npu.for_target(target.on_the_reference_chip())) as npu:
+        with self.for_target(target.on_the_reference_chip()) as devices:
+            yield devices
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator["Devices"]:
+        """Give those of the least able of several chips, which can also run what they build."""
+        target = self.npu.target
+        assert isinstance(target, SpansChips)
+        if self.npu.host() == "npu":
+            raise TargetError(
+                "this device builds only for its own chip. Give --soc that one, or compile for "
+                "several on an x86-64 machine."
+            )
+        with self.for_target(target.standing_in()) as devices:
+            yield devices
+
+    @property
+    def spans_chips(self) -> bool:
+        return len(chips_of(self.npu.target)) > 1
+
+    @contextlib.contextmanager
+    def for_target(self, target: Target) -> Iterator["Devices"]:
+        with contextlib.closing(self.npu.for_target(target)) as npu:
             yield self._replace(npu=npu)
 
 

@@ -19,6 +19,7 @@ from onnx_inlay.compiler.prepare.bounded import bounded
 from onnx_inlay.compiler.prepare.observed_sizes import observe_sizes
 from onnx_inlay.compiler.prepare.offset_windows import held_for_windows
 from onnx_inlay.compiler.prepare.passes import MODEL, write_prepared
+from onnx_inlay.compiler.prepare.shared_tables import held_for_sharing
 from onnx_inlay.compiler.prepare.weights import locate
 from onnx_inlay.compiler.recipe import Reason, Recipe, Rewrite
 from onnx_inlay.compiler.request import Job
@@ -78,7 +79,12 @@ class Preparer:
         is_to_be_quantised = bool(self._job.samples)
         choices = recipe.sizes, recipe.baked, recipe.as_written, is_to_be_quantised
         if self._latest is None or self._latest[0] != choices:
-            self._latest = choices, self._from_cache(choices)
+            prepared = self._from_cache(choices)
+            if self._job.shares_tables:
+                prepared = replace(
+                    prepared, held={**held_for_sharing(prepared.graph), **prepared.held}
+                )
+            self._latest = choices, prepared
         return self._latest[1]
 
     def workable(self, recipe: Recipe) -> Recipe:

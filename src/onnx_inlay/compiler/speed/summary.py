@@ -32,11 +32,11 @@ def with_speed(
     ]
     total = sum(estimate.microseconds for estimate in estimates)
     work = workload(cut, estimates)
-    on_device, one_call = map(target.device_time, (work, Workload(0, 0, 0, calls=1)))
+    on_device, one_call = device_ms(target, work), target.device_time(Workload(0, 0, 0, calls=1))
     speed = Speed(
         estimate_us=total,
         untuned_us=untuned_us or total,
-        device_ms=DeviceMs(*(float(f"{ms:.3g}") for ms in on_device)) if on_device else None,
+        device_ms=on_device,
         uncosted=cut.prepared.user_nodes(n for each in estimates for n in each.uncosted_nodes),
         uncosted_ops=sum(estimate.uncosted_ops for estimate in estimates),
         spilt_bytes=sum(estimate.spilt_bytes for estimate in estimates),
@@ -44,6 +44,11 @@ def with_speed(
         call_ms=round(one_call.typical, 3) if on_device and one_call else None,
     )
     return replace(plan, partitions=partitions, speed=speed)
+
+
+def device_ms(target: Estimates, work: Workload) -> DeviceMs | None:
+    time = target.device_time(work)
+    return DeviceMs(*(float(f"{ms:.3g}") for ms in time)) if time else None
 
 
 def slowest_parts(cut: Cut, npu: Npu, progress: Progress) -> list[SlowPart]:

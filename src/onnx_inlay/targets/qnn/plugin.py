@@ -12,7 +12,8 @@ from onnx_inlay.errors import TargetError
 from onnx_inlay.forking import ForkSafeLock
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.versions import is_newer
-from onnx_inlay.targets.qnn.chips import Chip, described_chip
+from onnx_inlay.targets.qnn.chip_table import Chip
+from onnx_inlay.targets.qnn.chips import described_chip
 from onnx_inlay.targets.qnn.paths import plain_path
 
 PROVIDER = "QNNExecutionProvider"

@@ -18,6 +18,7 @@ _AT_LOAD = (
     *_NOT_EMULATED,
     "device_id",
     "disable_file_mapped_weights",
+    "enable_dx12_shared_memory_allocator",
     "htp_performance_mode",
     "qnn_context_priority",
     "rpc_control_latency",

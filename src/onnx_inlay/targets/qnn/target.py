@@ -3,16 +3,18 @@
 import contextlib
 import copy
 import json
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import onnxruntime as ort
 
-from onnx_inlay.errors import TargetError
+from onnx_inlay.errors import InputError, TargetError
 from onnx_inlay.formats.source import Skeleton, StrPath
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import (
@@ -36,7 +38,15 @@ from onnx_inlay.targets.abilities import (
 from onnx_inlay.targets.protocol import Arithmetic, Group, Host
 from onnx_inlay.targets.qnn import log_parser, plugin, provider_options
 from onnx_inlay.targets.qnn.bad_regions import BAD_REGIONS
-from onnx_inlay.targets.qnn.chips import KNOWN_CHIPS, find_chip, misfit
+from onnx_inlay.targets.qnn.chip_table import Chip
+from onnx_inlay.targets.qnn.chips import (
+    KNOWN_CHIPS,
+    ability,
+    find_chip,
+    find_chips,
+    misfit,
+    part_names,
+)
 from onnx_inlay.targets.qnn.kernel_errors import KERNEL_ERRORS
 from onnx_inlay.targets.qnn.paths import here_spelt_for, plain_path, readable
 
@@ -44,13 +54,16 @@ if TYPE_CHECKING:
     from onnx_inlay.formats.schema import ModelProto
 
 _VERBOSE, _ERROR = 0, 3
+_TIMED_AS = {"SM8550": "QCS8550", "SM7325": "QCM6490"}
+"""Latencies were published for the same design under its name for other markets."""
 
 
 class Qnn:
     """A Qualcomm NPU.
 
     Args:
-        soc: A chip's name or number, such as "SM8750", "8 Gen 3" or 69.
+        soc: A chip's name or number, such as "SM8750", "8 Gen 3" or 69. Several, in a list
+            or between commas, get one artifact.
         options: The plugin's provider options to build with.
     """
 
@@ -70,11 +83,21 @@ class Qnn:
     takes_attention = False
     reference_chip = "QCS9075"  # one of the few that Qualcomm's compiler has a model of time for
 
-    def __init__(self, soc: str | int, options: Mapping[str, object] | None = None) -> None:
-        self._chip = find_chip(soc)
-        self.soc = self._chip.name
+    def __init__(
+        self, soc: str | int | Sequence[str | int], options: Mapping[str, object] | None = None
+    ) -> None:
+        self._chips = find_chips(soc)
+        self._chip, self.soc = self._chips[0], self._chips[0].name
+        self._peers: Sequence[Chip] = ()
+        """Those that it stands in for. It takes only the nodes that they take too."""
         self.options = provider_options.checked(options or {})
         self._is_recorded = False
+        for chip in self._chips:
+            if (self._vtcm_mb(chip) or 0) > (chip.vtcm_mb or math.inf):
+                raise InputError(
+                    f"the option vtcm_mb is {self._vtcm_mb(chip)}, and {chip.name} has "
+                    f"{chip.vtcm_mb} MB. Drop it, and each chip gets its own size."
+                )
 
     @classmethod
     def recorded(cls, soc: str, options: Mapping[str, str]) -> Self:
@@ -86,7 +109,8 @@ class Qnn:
 
     def __repr__(self) -> str:
         given = dict(sorted(self.options.items() - provider_options.DEFAULTS.items()))
-        return f"Qnn(soc={self.soc!r}" + (f", options={given})" if given else ")")
+        socs = ",".join(chip.name for chip in self._chips)
+        return f"Qnn(soc={socs!r}" + (f", options={given})" if given else ")")
 
     @property
     def sdk_version(self) -> str:
@@ -94,7 +118,28 @@ class Qnn:
 
     @property
     def cache_key(self) -> str:
-        return json.dumps([plugin.package().__version__, self.options, self.takes_attention])
+        chips = self._chips, self._peers
+        return json.dumps([plugin.package().__version__, self.options, self.takes_attention, chips])
+
+    @property
+    def lacking_floats(self) -> list[str]:
+        return [chip.name for chip in self._peers if not chip.has_fp16]
+
+    def each_chip(self) -> list[Self]:
+        return [self._only(chip) for chip in self._chips]
+
+    def standing_in(self) -> Self:
+        other = self._only(min(self._chips, key=lambda chip: (ability(chip), chip.vtcm_mb or 0)))
+        other._peers = self._chips
+        return other
+
+    def part_names(self) -> dict[str, str]:
+        return {name: chip.name for chip in self._chips for name in part_names(chip)}
+
+    def load_options(self) -> dict[str, str]:
+        options = {"backend_type": "htp", **self._for_loading()}
+        options.pop(provider_options.OP_PACKAGES, None)
+        return options
 
     def with_attention(self) -> Self:
         other = copy.copy(self)
@@ -102,10 +147,7 @@ class Qnn:
         return other
 
     def on_the_reference_chip(self) -> Self:
-        other = copy.copy(self)
-        other._chip = find_chip(self.reference_chip)
-        other.soc = other._chip.name
-        return other
+        return self._only(find_chip(self.reference_chip))
 
     def genai_provider(self) -> dict[str, dict[str, str]]:
         settings = {"backend_type": "htp", "htp_performance_mode": "burst"}
@@ -125,7 +167,10 @@ class Qnn:
         played = asked.get(plugin.PROVIDER, {}).get("soc_model", "")
         is_played = played.isdecimal() and int(played) and not self.on_a_device()
         here = find_chip(played) if is_played else plugin.own_chip()
-        return here and misfit(self._chip, here, uses_floats)
+        if here is None:
+            return None
+        found = [misfit(chip, here, uses_floats, self._vtcm_mb(chip)) for chip in self._chips]
+        return max(filter(None, found), key=lambda each: each.is_usable) if all(found) else None
 
     def start_failure(self, asked: ProviderOptions) -> str | None:
         from onnx_inlay.targets.qnn import trial_models
@@ -146,6 +191,9 @@ class Qnn:
     def check(self) -> Host:
         from onnx_inlay.targets.qnn import trial_models
 
+        if len(self._chips) > 1:
+            hosts = {each.check() for each in self.each_chip()}
+            return "compile-only" if "compile-only" in hosts else hosts.pop()
         trial = trial_models.quantised_add()
         if not self._takes(trial):  # given a chip that it doesn't know, the plugin raises nothing
             raise TargetError(self._cannot_start("it refuses even a quantised Add"))
@@ -164,6 +212,15 @@ class Qnn:
         return "npu" if self.on_a_device() else "emulator"
 
     def survey(self, piece: Skeleton) -> list[Group]:
+        if len(self._chips) > 1:  # which the plugin takes only while it builds
+            return self.standing_in().survey(piece)
+        groups = self._survey(piece)
+        unlike = {ability(chip): chip for chip in self._peers}
+        for chip in (chip for kind, chip in unlike.items() if kind != ability(self._chip)):
+            groups = _also_taken(groups, self._only(chip)._survey(piece), chip.name)
+        return groups
+
+    def _survey(self, piece: Skeleton) -> list[Group]:
         groups, errors = _ask(piece.model, self._building(piece.folder))
         if errors and not groups:
             raise TargetError(self._cannot_start(plain_message(errors[0])))
@@ -205,7 +262,7 @@ class Qnn:
 
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             settings = {
-                "soc_model": str(find_chip(self.reference_chip).number),
+                **self._for_building([find_chip(self.reference_chip)]),
                 "profiling_level": "detailed",
                 "profiling_file_path": _writable(profile := Path(folder, "profile.csv")),
                 "enable_htp_prepare_only": "1",
@@ -218,7 +275,8 @@ class Qnn:
     def device_time(self, work: Workload) -> DeviceTime | None:
         from onnx_inlay.targets.qnn.device_times import FITS
 
-        return FITS[self.soc].time_for(work) if self.soc in FITS else None
+        fit = FITS.get(_TIMED_AS.get(self.soc, self.soc))
+        return fit.time_for(work) if fit else None
 
     def adjust(self, artifact: "ModelProto", pieces: Sequence["ModelProto"]) -> str | None:
         from onnx_inlay.targets.qnn import workarounds
@@ -259,7 +317,24 @@ class Qnn:
         own = self._for_loading()
         if not self.on_a_device():
             own = provider_options.emulated(own)
+        elif len(self._chips) > 1 and (here := plugin.own_chip()):
+            own["soc_model"] = str(here.number)
         plugin.add_provider(options, {**own, **given})
+
+    def _only(self, chip: Chip) -> Self:
+        other = copy.copy(self)
+        other._chip, other._chips, other._peers, other.soc = chip, [chip], (), chip.name
+        return other
+
+    def _vtcm_mb(self, chip: Chip) -> int | None:
+        return int(self.options.get("vtcm_mb", 0)) or chip.vtcm_mb
+
+    def _for_building(self, chips: Sequence[Chip]) -> dict[str, str]:
+        """Given no size, the plugin schedules for all of a chip's VTCM, but records 4 MB."""
+        return {
+            "soc_model": ",".join(str(chip.number) for chip in chips),
+            "vtcm_mb": ",".join(str(self._vtcm_mb(chip) or 0) for chip in chips),
+        }
 
     def _for_loading(self) -> dict[str, str]:
         return {"soc_model": str(self._chip.number), **provider_options.at_load(self.options)}
@@ -273,7 +348,7 @@ class Qnn:
         # By default the plugin hands a graph's outer Q and DQ nodes back, which splits units.
         settings["offload_graph_io_quantization"] = "0"
         own = provider_options.at_build(self._for_loading() | self.options)
-        plugin.add_provider(options, own | settings)
+        plugin.add_provider(options, own | self._for_building(self._chips) | settings)
         return options
 
     @contextlib.contextmanager
@@ -305,6 +380,16 @@ class Qnn:
             f"the QNN plugin cannot start as {self!r}: {cause}. {KNOWN_CHIPS}. If yours is one, "
             "check the options, or run `pip install --force-reinstall onnxruntime-qnn`."
         )
+
+
+def _also_taken(groups: Sequence[Group], others: Sequence[Group], soc: str) -> list[Group]:
+    """Refuse each group with a node that another chip refuses."""
+    refused = {node: each.refusal for each in others if each.refusal for node in each.nodes}
+    found = []
+    for group in groups:
+        why = next((refused[node] for node in group.nodes if node in refused), None)
+        found.append(replace(group, refusal=group.refusal or (why and f"on {soc}, {why}")))
+    return found
 
 
 def _writable(path: Path) -> str:

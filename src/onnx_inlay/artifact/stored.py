@@ -1,0 +1,33 @@
+"""An artifact on disk: each variant with its manifest and its plan."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from onnx_inlay.artifact.manifest import Manifest, manifest_of, stored_plan
+from onnx_inlay.artifact.plan import Plan
+from onnx_inlay.errors import ArtifactError
+from onnx_inlay.formats.source import Source
+
+
+class Stored(NamedTuple):
+    source: Source
+    manifest: Manifest
+    plan: Plan
+
+    @property
+    def path(self) -> Path:
+        return Path(self.source.given)
+
+
+def stored_variants(path: Path) -> list[Stored]:
+    """Give the one at this path, and then the others that it lists."""
+    first = _stored(Source.from_file(path))
+    paths = (first.manifest.path_of(each, path.parent) for each in first.manifest.variants[1:])
+    return [first, *(_stored(first.manifest.check_variant(Source.from_file(p))) for p in paths)]
+
+
+def _stored(source: Source) -> Stored:
+    manifest, plan = manifest_of(source), stored_plan(source)
+    if manifest is None or plan is None:
+        raise ArtifactError(f"{source.name} is not an artifact. Give what `inlay compile` wrote.")
+    return Stored(source, manifest, Plan.from_json(plan, source.name))
