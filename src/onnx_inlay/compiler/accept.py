@@ -174,7 +174,7 @@ def evidence(exam: Exam, outputs: Sequence[Feed] | ChildError, devices: Devices)
         caveats = _of_slices(verdicts.values())
     else:
         verdicts = end.judge(outputs, exam.on_npu)
-        caveats = [*_of_low_scores(verdicts.values()), *_of_accuracy_levels(end, outputs)]
+        caveats = [*_of_low_scores(verdicts.values(), exam), *_of_accuracy_levels(end, outputs)]
     in_order = {value.name: verdicts.get(value.name) for value in end.graph.model.graph.output}
     return replace(
         known,
@@ -214,15 +214,17 @@ def _doubts(end: EndToEnd) -> list[str]:
     return []
 
 
-def _of_low_scores(verdicts: Collection[Verdict]) -> list[str]:
+def _of_low_scores(verdicts: Collection[Verdict], exam: Exam) -> list[str]:
     low = [found for found in verdicts if found.score.overall < CLEAN.overall]
     if not low:
         return []
     simulated = [found.simulated.overall for found in low if found.simulated]
     noise = f": the noise model gives {min(simulated):.1f} dB" if simulated else ""
     if any(found.outcome == "wrong" for found in low):
-        return [f"the error is more than rounding explains{noise}. --effort thorough looks for why"]
-    return [f"rounding adds up in this model{noise}. Judge it by its task, or set --min-snr"]
+        way_out = "" if exam.emulation.effort == "thorough" else ". --effort thorough looks for why"
+        return [f"the error is more than rounding explains{noise}{way_out}"]
+    way_out = "" if exam.checks.demands else ". Judge it by its task, or set --min-snr"
+    return [f"rounding adds up in this model{noise}{way_out}"]
 
 
 def _of_accuracy_levels(end: EndToEnd, outputs: Sequence[Feed]) -> list[str]:

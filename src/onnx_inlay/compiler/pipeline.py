@@ -7,12 +7,14 @@ Each stage has a file of its own, which the imports below name.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from onnx_inlay.artifact.overwriting import check_variants
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.compiler.accept import AS_PACKAGED, Finishing, accept, require, with_verification
+from onnx_inlay.compiler.advice.adviser import advise
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.packaging import listed, package, save_graphs, store_plans, variant_paths
 from onnx_inlay.compiler.placing import Variant, place
@@ -99,7 +101,7 @@ def find_variants(
         source = prepare(job, request, variants, len(jobs), devices, progress)
         with precisions(source) as choice:
             for candidate in choice.best_first():
-                if choice.will_do(place(candidate, repairs)):
+                if choice.will_do(place(candidate, repairs, partial(advise, job, request.policy))):
                     break
             variants.append(choice.best())
     return variants

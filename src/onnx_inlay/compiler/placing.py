@@ -1,6 +1,6 @@
 """The stage that searches for one candidate's recipe, and describes what that gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from onnx_inlay.compiler.accept import Exam
 from onnx_inlay.compiler.compare.end_to_end import EndToEnd
 from onnx_inlay.compiler.compare.status import Evidence
 from onnx_inlay.compiler.diagnose.ruinous_scales import ruinous_scales
-from onnx_inlay.compiler.emit.node_rows import RuleAdvice
+from onnx_inlay.compiler.emit.node_rows import Advice, RuleAdvice
 from onnx_inlay.compiler.emit.plan_builder import Outcome, build_plan
 from onnx_inlay.compiler.ir.edits import edited
 from onnx_inlay.compiler.ir.graph import Graph
@@ -29,7 +29,6 @@ from onnx_inlay.compiler.search.repairs import Repairs
 from onnx_inlay.compiler.speed.picture_advice import picture_advice
 from onnx_inlay.compiler.speed.summary import slowest_parts, with_speed
 from onnx_inlay.errors import VerificationError
-from onnx_inlay.feeds.interface import inputs_of
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.targets.abilities import Estimates
@@ -52,7 +51,11 @@ class Variant(NamedTuple):
     exam: Exam
 
 
-def place(candidate: Candidate, repairs: Repairs) -> Variant:
+Advise = Callable[[Evaluation, Collection[int]], Advice]
+"""Tries the flags that might help. It is also given the nodes that only `--no-rewrite` holds."""
+
+
+def place(candidate: Candidate, repairs: Repairs, advise: Advise) -> Variant:
     """Find the best recipe, and give its plan and what its files will be held to."""
     evaluator, builds = candidate.evaluator, candidate.evaluator.request.builds
     search = Search(evaluator, finders_for(evaluator, builds=builds), repairs)
@@ -60,13 +63,18 @@ def place(candidate: Candidate, repairs: Repairs) -> Variant:
     left = leftovers.still_on_the_npu(best, search.left)
     is_compared = builds and not evaluator.unverifiable
     scope = _scope(best, left, is_compared) if builds else None
+    rules = _rule_advice(best, search, advise)
     plan = build_plan(
         evaluator.job,
         best.target,
         best.cut,
         repairs.of(best.recipe.decisions),
-        [*map(leftovers.warning, scope.hazards if scope else ()), *_warnings(best, left)],
-        _rule_advice(best, search),
+        [
+            *map(leftovers.warning, scope.hazards if scope else ()),
+            *_warnings(best, left),
+            *rules.flags.notes,
+        ],
+        rules,
         _outcome(best, is_compared) if builds else None,
     )
     evaluator.checks.require_share(plan)
@@ -162,13 +170,12 @@ def _interface_advice(best: Evaluation) -> list[InterfaceAdvice]:
 def _warnings(best: Evaluation, left: Sequence[Issue]) -> list[str]:
     evaluator = best.evaluator
     warnings = [*dict.fromkeys(issue.note for issue in left if issue.note)]
-    warnings += reasons.frozen_caches(best.graph, inputs_of(evaluator.job.model.graph))
     if not (evaluator.request.builds or evaluator.policy.quantize):
         warnings += (f"Warning: {text}." for text in ruinous_scales(best.plain))
     return warnings
 
 
-def _rule_advice(best: Evaluation, search: Search) -> RuleAdvice:
+def _rule_advice(best: Evaluation, search: Search, advise: Advise) -> RuleAdvice:
     rewriter, graph = best.evaluator.rewriter, best.graph
     refusals = {(rule, node): why for (rule, node, _), why in search.rejections.items()}
     tried = {node: (rule, why) for (rule, node), why in (rewriter.objections | refusals).items()}
@@ -184,4 +191,5 @@ def _rule_advice(best: Evaluation, search: Search) -> RuleAdvice:
         offers = partial(rewriter.offers, best.prepared, on_npu=graph.live, cause=(kind, ""))
         if rule := next((rule for rule in library.RULES if offers(rule, [nodes[:1]])), None):
             left_off |= dict.fromkeys(nodes, rule.name)
-    return RuleAdvice(tried, left_off)
+    flags = advise(best, left_off.keys())
+    return RuleAdvice(tried, left_off if flags.gain_by_rules else {}, flags)

@@ -29,7 +29,7 @@ from onnx_inlay.compiler.search.loop import Search
 from onnx_inlay.compiler.search.precision_report import precision_report
 from onnx_inlay.compiler.search.precisions import Chooser, Fidelity, Trial
 from onnx_inlay.compiler.search.repairs import Repairs
-from onnx_inlay.errors import InputError, ModelError
+from onnx_inlay.errors import CompileError, InlayError, InputError, ModelError
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 
@@ -148,9 +148,26 @@ def _refuse_all_but_float32(plain: Evaluation, job: Job) -> None:
         )
     if not any(operands.roles(graph, node) for node in graph.live):
         raise ModelError(
-            f"{job.source.name} computes nothing in float32. Drop --quantize, or give its "
-            "float32 export."
+            f"{job.source.name} computes nothing in float32 or fp16, so there is nothing to "
+            "quantise. If it works on doubles, export it in float32."
         )
+
+
+def _calibration_error(evaluator: Evaluator, error: ChildError) -> InlayError:
+    """The feeds get the blame only if the source itself fails on one."""
+    name = evaluator.job.source.name
+    for sample in evaluator.job.samples:
+        try:
+            evaluator.baseline.oracle.answers([sample.read()])
+        except ChildError as own:
+            return InputError(
+                f"{name} fails on the CPU with {sample.label}: {plain_message(own)}. "
+                "Give inputs that it accepts."
+            )
+    way_out = "Free memory, or give smaller sizes" if error.is_of_the_machine else "Report this"
+    return CompileError(
+        f"{name} runs on every feed, but calibrating it failed: {plain_message(error)}. {way_out}."
+    )
 
 
 def _calibrated(fit: Evaluation, evaluator: Evaluator) -> Quantiser:
@@ -161,10 +178,7 @@ def _calibrated(fit: Evaluation, evaluator: Evaluator) -> Quantiser:
     try:
         found = calibrate(fit.facts, evaluator.job, nodes, devices.cpu, progress)
     except ChildError as error:
-        raise InputError(
-            f"{evaluator.job.source.name} fails on the CPU with one of the feeds: "
-            f"{plain_message(error)}. Give inputs that it accepts."
-        ) from None
+        raise _calibration_error(evaluator, error) from None
     baseline = evaluator.baseline
     assert isinstance(baseline.samples, Samples)
     if (scored := scored_feeds(baseline.samples, evaluator.job, found)) is not baseline.samples:

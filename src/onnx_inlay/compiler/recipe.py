@@ -15,11 +15,20 @@ Kind = Literal["refused", "crashed", "wrong", "imprecise", "hazardous", "slow"]
 Names = tuple[str, ...]
 
 
+class Remedy(NamedTuple):
+    """A flag that might help. `advice/` tries it, and has the words for it."""
+
+    kind: str
+    names: Names = ()
+    """Of what it is about, such as inputs."""
+
+
 class Reason(NamedTuple):
     """Why a node is on the CPU."""
 
     cause: str
     next_step: str
+    """What to say if no remedy helps."""
     blocks: bool = True
     """False where the CPU is simply the better place."""
     root: int | None = None
@@ -28,6 +37,7 @@ class Reason(NamedTuple):
     """The target would not take it, but might take another form of it."""
     family: str | None = None
     """What it shares with other reasons that are one cause, whatever their ops and words."""
+    remedies: tuple[Remedy, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,6 +20,7 @@ from onnx_inlay.compiler.compare.status import Evidence
 from onnx_inlay.compiler.diagnose.ruinous_scales import ruinous_scales
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.execution.emulation import Emulation, seconds
+from onnx_inlay.compiler.prepare.fused_ops.expansion import runnable
 from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer
 from onnx_inlay.compiler.recipe import FLOAT, Recipe
 from onnx_inlay.compiler.request import Checks, Job
@@ -54,6 +55,7 @@ def verify_variant(
     if host == "compile-only" and plan.npu_partitions:
         raise VerificationError("this host can compile for the NPU, but not run. Use a device.")
     progress("running the source on the CPU", 0, 1)
+    job = runnable(job, devices.cpu)
     oracle = Oracle(job, devices.cpu)
     samples = samples_for(path, plan, job, oracle)
     exam = exam_for(plan, job, oracle, samples, checks, devices, host)

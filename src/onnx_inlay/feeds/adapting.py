@@ -1,6 +1,5 @@
 """Make pictures, and arrays for the other side of a conversion, into what an input takes."""
 
-import shlex
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from onnx_inlay.feeds.interface import Input, Sizes, fits, show_shape
 from onnx_inlay.feeds.pictures import PictureFile, Size
 from onnx_inlay.formats.elements import ELEMENTS
 from onnx_inlay.formats.schema import Shape
+from onnx_inlay.shell import flag
 
 _MOST_OUTSIDE = 0.01
 """Of a feed's values, beyond what any pixel gives. Sharpening or added noise leave a few there."""
@@ -83,7 +83,7 @@ def _from_a_file(
     if not (wanted.shape and takes_pictures(wanted)):
         raise InputError(
             f"{file.path.name} is a picture, and the model takes {wanted}. To have it take "
-            f"pictures, compile it with --image {shlex.quote(wanted.name)} and the --mean and "
+            f"pictures, compile it with {flag('--image', wanted.name)} and the --mean and "
             "--std that it expects."
         )
     batch, height, width, channels = wanted.shape

@@ -1,6 +1,5 @@
 """A model's inputs: what a feed must hold, and the sizes of their free dimensions."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from onnx_inlay.feeds.limits import LARGEST_DIMENSION, check_at_most, check_valu
 from onnx_inlay.formats.elements import ELEMENTS, STRING, bits
 from onnx_inlay.formats.schema import GraphProto, Shape, initializer_names, shape_of
 from onnx_inlay.ort.sessions import Feed
+from onnx_inlay.shell import flag
 
 DYNAMIC = "dynamic"
 
@@ -167,9 +167,9 @@ def free_dimension_error(sizes: Sizes) -> InputError:
         free = [size for size in shape or () if not isinstance(size, int)]
         if shape is None or None in free:
             example = "x".join(str(s) if isinstance(s, int) else "N" for s in shape or (None, None))
-            flags[f"--shape {shlex.quote(f'{name}={example}')}"] = None
+            flags[flag("--shape", f"{name}={example}")] = None
         else:
-            flags |= dict.fromkeys(f"--dim {shlex.quote(f'{size}=N')}" for size in free)
+            flags |= dict.fromkeys(flag("--dim", f"{size}=N") for size in free)
     listed = ", ".join(f"{name!r} {show_shape(sizes.shapes[name])}" for name in sizes.undecided)
     return InputError(
         f"the NPU needs fixed shapes, and these inputs have free dimensions: {listed}. "
@@ -189,11 +189,11 @@ def _check_choices(
         raise InputError(f"the model has no free dimension {unknown[0]!r}. {known}.")
     given = [(f"--dim {name}", size) for name, size in dims.items()]
     given += [(f"a size in --shape {name}", size) for name in shapes for size in shapes[name]]
-    for flag, size in given:
+    for source, size in given:
         if size != DYNAMIC and not (isinstance(size, int) and size >= 0):
             raise InputError(f"{size!r} is not a size. Give a whole number, or {DYNAMIC!r}.")
         if isinstance(size, int):
-            check_at_most(flag, size, LARGEST_DIMENSION)
+            check_at_most(source, size, LARGEST_DIMENSION)
     for name, shape in shapes.items():
         if name not in tensors or not fits(shape, tensors[name].shape):
             raise InputError(

@@ -1,5 +1,6 @@
 """A plan for the terminal, as plain text."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -11,9 +12,11 @@ from onnx_inlay.errors import InputError
 from onnx_inlay.report import interface, phrases, precisions
 from onnx_inlay.report.profile import NodeTime
 from onnx_inlay.report.terminal import printable
+from onnx_inlay.shell import FLAGS
 
 _T = TypeVar("_T")
 _WIDTH = 100
+_STAND_IN, _WIDEST_STAND_IN = "\0", 94
 _MOST_EDGES = 6
 _HOW_TO_SEE_ALL = "Some of this is cut short. --all shows the rest, and so do --html and --json."
 
@@ -72,10 +75,10 @@ def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
     for blocker in sheet.section(f"Blockers hold {phrases.cpu_total(plan)}", plan.blockers):
         sheet.add(f"{phrases.holding(blocker, plan)} ({sheet.names(blocker.nodes)})", 2, 2)
         sheet.add(f"why: {blocker.cause}", 4, 2)
-        sheet.add(f"next: {blocker.next_step}", 4, 2)
+        sheet.add(f"next: {blocker.next_step}", 4, 3)
     for other in sheet.section("On the CPU by choice", plan.left_on_cpu, 1):
         count = phrases.plural(len(other.nodes), "node")
-        sheet.add(f"{count} ({sheet.names(other.nodes)}): {other.cause}. {other.next_step}", 2, 2)
+        sheet.add(f"{count} ({sheet.names(other.nodes)}): {other.cause}. {other.next_step}", 2, 3)
     for kind, counts in sheet.section("Fusions", [*phrases.fusion_counts(plan).items()]):
         sheet.add(f"{kind}: {counts}", 2, 1)
     for rewrite in sheet.section("Rewrites", plan.rewrites):
@@ -194,13 +197,19 @@ def _story(plan: Plan, node: Node) -> Iterator[str]:
 
 
 def _wrap(text: str, indent: int = 0, most_lines: int | None = None) -> str:
-    margin = " " * indent
-    return textwrap.fill(
-        printable(text),
+    """A flag stays on one line with its value, however long that is, and is never cut off."""
+    margin, flags = " " * indent, FLAGS.findall(text := printable(text))
+    # Each run of flags is wrapped as a stand-in that fits a line. Printable text has no NUL.
+    text = FLAGS.sub(lambda found: _STAND_IN * min(len(found[0]), _WIDEST_STAND_IN), text)
+    lines = textwrap.fill(
+        text,
         _WIDTH,
         initial_indent=margin,
         subsequent_indent=margin,
-        max_lines=most_lines,
+        max_lines=None if flags else most_lines,
         placeholder=" ...",
         break_on_hyphens=False,
+        break_long_words=not flags,
     )
+    originals = iter(flags)
+    return re.sub(f"{_STAND_IN}+", lambda _: next(originals), lines)

@@ -49,7 +49,8 @@ def choose_samples(job: Job, oracle: Oracle) -> Samples:
     outputs = oracle.answers(samples.feeds)
     found = _nans(outputs)
     if len(found) == sum(map(len, outputs)) and all(n.size and n.all() for n in found):
-        raise UnverifiableError(f"the source gives only NaN with {samples.label}. Pass --inputs")
+        way_out = "Give feeds that it has an answer for" if job.feeds else "Pass --inputs"
+        raise UnverifiableError(f"the source gives only NaN with {samples.label}. {way_out}")
     return samples
 
 

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Hashable, Sequence
 
 from onnx_inlay.artifact import plan as record
-from onnx_inlay.compiler.emit.node_rows import NodeRows, rewriting_advice
+from onnx_inlay.compiler.emit.node_rows import NodeRows
 from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.partition.cut import Cut
@@ -14,6 +14,10 @@ from onnx_inlay.compiler.recipe import Reason
 
 _WORTH_OF_ALL_CUTS = 0.5
 """For ranking, as a share of the model's compute."""
+
+
+def _way_out(reason: Reason) -> Hashable:
+    return reason.next_step, reason.remedies
 
 
 class Causes:
@@ -90,10 +94,10 @@ class Causes:
         cause = on_cpu[held[0]].cause
         if others := len({on_cpu[node].cause for node in held}) - 1:
             cause += f" (and {others} more like it)"
-        alike = (node for node in held if on_cpu[node].next_step == on_cpu[held[0]].next_step)
+        alike = (node for node in held if _way_out(on_cpu[node]) == _way_out(on_cpu[held[0]]))
         steps = [self._rows.next_step(node) for node in alike]
         rules = [*dict.fromkeys(filter(None, map(self._rows.rules.left_off.get, held)))]
-        step = rewriting_advice(rules) if rules else max(steps, key=len)
+        step = self._rows.rules.allowing(rules) if rules else max(steps, key=len)
         named = sorted(self._named[key], key=lambda row: (row.folded, row.op_type not in op_types))
         saved = self._now - self._partitions_without(members) if self._spare else 0
         costs = min(max(saved, 0), self._spare) * self._blocks(key), total_macs(graph, members)

@@ -16,8 +16,13 @@ from onnx_inlay.feeds.roles import scalar
 _NOTHING_RUNS = "optimisation removed it, so nothing runs for it"
 
 
-def rewriting_advice(rules: Sequence[str]) -> str:
-    return f"Drop --no-rewrite, so that the rule {' or '.join(rules)} is tried on it."
+class Advice(NamedTuple):
+    """What came of trying the remedies."""
+
+    steps: Mapping[Reason, str]
+    gain_by_rules: str | None
+    """What dropping `--no-rewrite` gains, if anything."""
+    notes: Sequence[str]
 
 
 class RuleAdvice(NamedTuple):
@@ -27,6 +32,11 @@ class RuleAdvice(NamedTuple):
     """By a node's name, a rule and why it was given up."""
     left_off: Mapping[int, str]
     """Under `--no-rewrite`, the rule that would be tried."""
+    flags: Advice
+
+    def allowing(self, rules: Sequence[str]) -> str:
+        advice = f"Drop --no-rewrite, so that the rule {' or '.join(rules)} is tried on it."
+        return f"{advice} {self.flags.gain_by_rules}"
 
 
 class NodeRows:
@@ -63,9 +73,9 @@ class NodeRows:
         return centre if on_cpu[centre] == on_cpu[node] else node
 
     def next_step(self, node: int) -> str:
-        step = self._cut.on_cpu[node].next_step
+        step = self.rules.flags.steps[self._cut.on_cpu[node]]
         if node in self.rules.left_off:
-            return rewriting_advice([self.rules.left_off[node]])
+            return self.rules.allowing([self.rules.left_off[node]])
         if tried := self.rules.tried.get(self._graph.nodes[node].name):
             return f"The rule {tried[0]} was tried, but {tried[1]}. {step}"
         return step

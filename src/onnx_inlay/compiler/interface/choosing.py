@@ -1,6 +1,5 @@
 """Hold the interface's flags against a model, and say what becomes of each edge."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import product
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnx_inlay import shell
 from onnx_inlay.artifact.interface import Conversion, Frame, Picture
 from onnx_inlay.compiler.interface.converting import converted_shape
 from onnx_inlay.compiler.interface.flags import InterfaceFlags
@@ -107,7 +107,7 @@ def _rank(edge: Input) -> int:
 
 
 def _channel_axis(edge: Input) -> int:
-    flag, shape = f"--image {shlex.quote(edge.name)}", edge.shape or ()
+    flag, shape = shell.flag("--image", edge.name), edge.shape or ()
     dtype = np.dtype((edge.element in ELEMENTS and ELEMENTS[edge.element].numpy) or "O")
     if dtype == np.uint8:
         raise InputError(

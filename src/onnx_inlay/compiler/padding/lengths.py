@@ -1,7 +1,7 @@
 """Feeds of the lengths at which a padded model is studied and verified."""
 
 import contextlib
-import shlex
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -25,9 +25,12 @@ from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed, open_on_cpu, run_feeds
+from onnx_inlay.shell import flag
 
 _MOST_GIVEN = 3
 """Of the caller's feeds. Each takes the emulator as long as one at the bound."""
+_SHAPES_DISAGREE = re.compile("broadcast|mismatch|same|match", re.IGNORECASE)
+"""In ONNX Runtime's words for it. A table that is too short fails in others."""
 
 
 class _Lengths(NamedTuple):
@@ -95,8 +98,8 @@ def _lengths(job: Job, sample: Feed, cpu: Cpu) -> _Lengths:
             found = cpu.call(_try_lengths, *arguments, (), False)
     except ChildError as error:
         hint = ""
-        if job.feeds and job.sizes.named:
-            flags = " ".join(f"--up-to {shlex.quote(f'{name}=N')}" for name in job.sizes.named)
+        if job.feeds and job.sizes.named and _SHAPES_DISAGREE.search(str(error)):
+            flags = flag("--up-to", *(f"{name}=N" for name in job.sizes.named))
             hint = f" If another dimension grows with it, bound that too, among: {flags}."
         raise InputError(
             f"{job.source.name} fails on the CPU at {_shown(bounds)}: {plain_message(error)}. "

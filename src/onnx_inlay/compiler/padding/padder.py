@@ -1,6 +1,5 @@
 """From a graph with free sizes to one that works on fixed ones. Inputs and outputs stay."""
 
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -26,7 +25,7 @@ from onnx_inlay.compiler.padding.extents import Padded, UnfollowedError, extent_
 from onnx_inlay.compiler.padding.forms import Forms
 from onnx_inlay.compiler.padding.observation import Observer, find_decided, sample_size
 from onnx_inlay.compiler.padding.site import Rule, Site
-from onnx_inlay.compiler.recipe import Reason
+from onnx_inlay.compiler.recipe import Reason, Remedy
 from onnx_inlay.errors import InputError
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import ModelProto, NodeProto
@@ -61,9 +60,10 @@ class PaddedModel(NamedTuple):
 def data_dependent(op_type: str, label: str, root: int | None = None) -> Reason:
     return Reason(
         f"its shape depends on the data, from {op_type} {label!r} on",
-        f"Pass --up-to {shlex.quote(f'{label}=N')}, with the largest size that you need as N.",
+        "No flag helps. If it costs too much, export the model with a fixed size there.",
         root=root,
         family="data-dependent shape",
+        remedies=(Remedy("bound a node", (label,)),),
     )
 
 
@@ -208,7 +208,8 @@ class _Padder:
         except (UnfollowedError, UnknownSizeError) as error:
             why = str(error) or "its settings are computed"
             cause = f"padding cannot be followed through {node.op_type}, as {why}"
-            draft.keep(node, Reason(cause, "List the sizes that you need with --dim instead."))
+            remedies = (Remedy("fix the bounded"),)
+            draft.keep(node, Reason(cause, "No flag helps.", remedies=remedies))
             draft.nodes[first:-1] = [n for n in draft.nodes[first:-1] if n.name in draft.held]
             return
         for name, result in zip(self._graph.writes[index], results, strict=True):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from onnx_inlay.compiler.execution.npu import Npu
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, Graph
 from onnx_inlay.compiler.ir.pieces import cut_out
-from onnx_inlay.compiler.recipe import Reason
+from onnx_inlay.compiler.recipe import Reason, Remedy
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import byte_size
 from onnx_inlay.formats.schema import ModelProto, TensorProto
@@ -36,8 +36,9 @@ def explained(graph: Graph, unit: Sequence[int], reason: Reason, npu: Npu) -> Re
             if groups and not any(group.refusal for group in groups):
                 return reason._replace(
                     cause=f"{npu.target.soc} takes it with {what}, but as it is {reason.cause}",
-                    next_step=f"Compile the float model with --quantize {precision}, or quantise "
-                    f"it again with {what}.",
+                    remedies=(
+                        Remedy("quantise again", (precision, f"quantise it again with {what}")),
+                    ),
                 )
     return reason
 

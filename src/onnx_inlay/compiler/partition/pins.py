@@ -7,6 +7,7 @@ from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.prepare.prepared import Prepared
 from onnx_inlay.compiler.recipe import Move
 from onnx_inlay.errors import InputError
+from onnx_inlay.shell import flag
 
 
 def pins(prepared: Prepared, patterns: Iterable[str]) -> list[Move]:
@@ -35,6 +36,7 @@ def matching(pattern: str, nodes: Sequence[tuple[str, str]]) -> set[int]:
     }
     if not found:
         raise InputError(
-            f"--cpu {pattern} matches no node's name or op type. `inlay explain --json` lists them."
+            f"{flag('--cpu', pattern)} matches no node's name or op type. "
+            "`inlay explain --json` lists them."
         )
     return found

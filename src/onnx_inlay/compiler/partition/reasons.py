@@ -1,7 +1,6 @@
 """Why a node is on the CPU, and what its owner could do about it."""
 
 import re
-import shlex
 from collections.abc import Collection, Sequence
 
 from onnx_inlay.compiler.ir.graph import Graph, is_random
@@ -9,16 +8,19 @@ from onnx_inlay.compiler.ir.loops import trip_count
 from onnx_inlay.compiler.padding.draft import PREFIX
 from onnx_inlay.compiler.padding.padder import data_dependent
 from onnx_inlay.compiler.prepare.prepared import Prepared
-from onnx_inlay.compiler.recipe import Reason
+from onnx_inlay.compiler.recipe import Reason, Remedy
 from onnx_inlay.feeds.interface import Input, Sizes, free_dimension_error
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.elements import BOOL, DOUBLE, ELEMENTS, INT64, STRING
 from onnx_inlay.formats.schema import AttributeProto
+from onnx_inlay.shell import flag
 from onnx_inlay.targets.abilities import Advises, takes_attention
 from onnx_inlay.targets.protocol import Target
 
 REPAIRED = "repaired"
 _OUTSIDE = "No flag helps. If it costs too much, export the model without {}."
+_NOTHING = "Nothing to change."
+_NOTHING_BUT = "Nothing to change, unless you can compute these values outside the model."
 _PARTICULARS = re.compile(r"(?<=[^A-Za-z])\d[\d,.]*|'[^']*'|`[^`]*[^A-Za-z`][^`]*`")
 _MOST_SHOWN = 6
 _LARGEST_SWITCH = 8
@@ -33,35 +35,39 @@ DECLINED = Reason(
     "Cast the values beside it to a type that can cross to the NPU: float, int32 or quantised.",
     refused=True,
 )
-CONSTANT = Reason("it computes a constant", "Nothing to change.", blocks=False)
+CONSTANT = Reason("it computes a constant", _NOTHING, blocks=False)
 AT_THE_CUT = Reason(
     "it converts at the NPU's edge, so that the smaller quantised tensor crosses",
-    "Nothing to change.",
+    _NOTHING,
     blocks=False,
 )
 CASTS_AT_THE_EDGE = Reason(
     "it converts between the model's fp16 and float32, which is what the NPU quantises",
-    "Nothing to change.",
+    _NOTHING,
     blocks=False,
 )
 IDLE = Reason(
     "its partition would only move, cast or quantise data",
-    "Pass --keep-idle to keep such partitions on the NPU.",
+    _NOTHING,
     blocks=False,
+    remedies=(Remedy("keep idle"),),
 )
 OVER_LIMIT = Reason(
     "its partition is not among those with the most compute",
-    "Raise --max-partitions.",
+    _NOTHING,
     blocks=False,
+    remedies=(Remedy("more partitions"),),
 )
 
 
 FOLLOWS_A_REPAIR = Reason(
     "it follows a repaired node to the CPU, which saves a partition",
-    "Nothing to change.",
+    _NOTHING,
     blocks=False,
 )
-FOR_ACCURACY = Reason("it is among the largest sources of error", "Lower --min-snr.")
+FOR_ACCURACY = Reason(
+    "it is among the largest sources of error", _NOTHING, remedies=(Remedy("ask for less"),)
+)
 
 
 def gist(reason: Reason) -> str:
@@ -70,38 +76,32 @@ def gist(reason: Reason) -> str:
 
 
 def imprecise(fault: str) -> Reason:
-    step = "Nothing to change, unless you can compute these values outside the model."
-    return Reason(f"moved by a repair: {fault}", step, family=REPAIRED)
+    return Reason(f"moved by a repair: {fault}", _NOTHING_BUT, family=REPAIRED)
 
 
 def hazardous(fault: str) -> Reason:
-    step = "If your inputs never come to that, say what they take with --range NAME=LOW:HIGH."
-    return Reason(f"moved by a repair: {fault}", step, family=REPAIRED)
-
-
-def must_be_quantised(soc: str, is_partly: bool) -> Reason:
-    if is_partly:
-        return Reason(
-            f"{soc} has no float arithmetic, and the quantiser left this node in float",
-            "Compile the float model with --quantize auto, or quantise this op type too.",
-            family="no floats",
-        )
-    return Reason(
-        f"{soc} has no float arithmetic, so the model must be quantised",
-        "Pass --quantize auto, with a folder of real inputs as --inputs.",
-        family="no floats",
-    )
-
-
-def pinned(pattern: str) -> Reason:
-    return Reason(f"pinned by --cpu {pattern}", "Drop that flag.", family=pattern)
+    return imprecise(fault)._replace(remedies=(Remedy("ranges"),))
 
 
 def repaired(fault: str) -> Reason:
+    return imprecise(fault)._replace(remedies=(Remedy("save failures"),))
+
+
+def must_be_quantised(soc: str, is_partly: bool) -> Reason:
+    step = "No flag helps. Export the model without it, or use a chip that has fp16."
+    if is_partly:
+        cause = f"{soc} has no float arithmetic, and the quantiser left this node in float"
+        remedy = Remedy("quantise again", ("auto", "quantise this op type too"))
+    else:
+        cause = f"{soc} has no float arithmetic, so the model must be quantised"
+        remedy = Remedy("quantise")
+    return Reason(cause, step, family="no floats", remedies=(remedy,))
+
+
+def pinned(pattern: str) -> Reason:
+    remedies = (Remedy("unpin", (pattern,)),)
     return Reason(
-        f"moved by a repair: {fault}",
-        "Pass --save-failures DIR, and report the model that it writes to the plugin's makers.",
-        family=REPAIRED,
+        f"pinned by {flag('--cpu', pattern)}", _NOTHING, family=pattern, remedies=remedies
     )
 
 
@@ -115,12 +115,14 @@ def refused(graph: Graph, node: int, refusal: str, target: Target) -> Reason:
         name for name in graph.nodes[node].input[1:] if name and not graph.is_constant(name)
     ]
     variable = [name for name in variable if not name.startswith(PREFIX)]  # not the user's to fix
+    remedies: tuple[Remedy, ...] = ()
     if op_type == "GroupQueryAttention" and not takes_attention(target):
-        step = "Pass --attention npu. A long cache then takes the NPU's memory, and may be slower."
+        step, remedies = _OUTSIDE.format(op_type), (Remedy("attention"),)
     elif objection == "op":
         step = _OUTSIDE.format(op_type)
     elif objection == "variable input" and variable:
-        step = _make_constant(graph, variable)
+        step = f"Export the model with {' and '.join(map(repr, variable))} as a constant."
+        remedies = _making_constant(graph, variable)
     elif not all(value.elements for value in values):
         step = "It handles an empty tensor. Export the model without that, if it costs a partition."
     elif max(len(value.dims) for value in values) > target.highest_rank:
@@ -129,13 +131,7 @@ def refused(graph: Graph, node: int, refusal: str, target: Target) -> Reason:
         step = f"Cast its input from {ELEMENTS[data.element].name} to float or int32."
     else:
         step = _OUTSIDE.format(op_type)
-    return Reason(f"the plugin refuses it: {refusal}", step, refused=True)
-
-
-def _make_constant(graph: Graph, names: list[str]) -> str:
-    if switches := _switches(graph, names):
-        return f"Pass {_const_flags(switches)} with the value that you use."
-    return f"Export the model with {' and '.join(map(repr, names))} as a constant."
+    return Reason(f"the plugin refuses it: {refusal}", step, refused=True, remedies=remedies)
 
 
 def refused_weight(op_type: str, refusal: str) -> Reason:
@@ -165,32 +161,24 @@ def ineligible(prepared: Prepared, sizes: Sizes) -> dict[int, Reason]:
         elif isinstance(root, str):
             reasons[index] = Reason(
                 f"its shape follows a free dimension of input {root!r}",
-                _bound_or_fix(graph, root),
+                "No flag helps.",
                 root=first_reader.setdefault(root, index),
                 family="free dimension",
+                remedies=(Remedy("bound an input", (root,)), Remedy("fix an input", (root,))),
             )
         elif unfixed:
             reasons[index] = data_dependent(graph.nodes[root].op_type, prepared.label(root), root)
     return reasons
 
 
-def _bound_or_fix(graph: Graph, name: str) -> str:
-    dims = [size for size in graph.values[name].shape or () if isinstance(size, str)]
-    flags = " ".join(f"--up-to {shlex.quote(f'{dim}=N')}" for dim in dict.fromkeys(dims))
-    if not flags:
-        return "Give that dimension a size with --shape."
-    return f"Pass {flags}, with the largest size that you need as N, or fix it with --dim."
-
-
 def _by_nature(graph: Graph, index: int, names: list[str]) -> Reason | None:
     node = graph.nodes[index]
     if any(schema.subgraphs(node)):
         cause = "control flow runs on the CPU, with all that is in its bodies"
-        if node.op_type == "If" and (switches := _switches(graph, node.input[:1])):
-            flags = _const_flags(switches)
-            return Reason(cause, f"Pass {flags} with the value that you use, and it folds away.")
+        remedies = _making_constant(graph, node.input[:1]) if node.op_type == "If" else ()
         unrolls = node.op_type == "Scan" or trip_count(node, graph.initializers) > 0
-        return Reason(cause, "Export one branch or an unrolled loop.", refused=unrolls)
+        step = "Export one branch or an unrolled loop."
+        return Reason(cause, step, refused=unrolls, remedies=remedies)
     if index in graph.constant_nodes:
         return CONSTANT
     if is_random(node):
@@ -212,23 +200,19 @@ def _by_nature(graph: Graph, index: int, names: list[str]) -> Reason | None:
     return None
 
 
-def _switches(graph: Graph, names: Sequence[str]) -> list[str]:
-    """The model's inputs that these values depend on, if all of them are small."""
+def _making_constant(graph: Graph, names: Sequence[str]) -> tuple[Remedy, ...]:
+    """Of the model's inputs that these values depend on, if all of them are small."""
     makers = graph.reach(
         (graph.producer[n] for n in names if n in graph.producer), graph.predecessors
     )
     read = {*names, *(name for maker in makers for name in graph.reads[maker])}
     inputs = [value.name for value in graph.model.graph.input if value.name in read]
     small = all(graph.values[name].elements <= _LARGEST_SWITCH for name in inputs)
-    return inputs if small else []
+    return (Remedy("constants", tuple(inputs)),) if inputs and small else ()
 
 
-def _const_flags(inputs: Sequence[str]) -> str:
-    return " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in inputs)
-
-
-def frozen_caches(graph: Graph, declared: Sequence[Input]) -> list[str]:
-    """A warning if an output is an input that has grown along an axis that is now fixed."""
+def frozen_cache(graph: Graph, declared: Sequence[Input]) -> tuple[str, str] | None:
+    """Give an input that comes out longer along a dimension that is now fixed, and that one."""
     shapes = {value.name: value.shape or () for value in declared if value.name in graph.inputs}
     for output in (name for name in sorted(graph.outputs) if name in graph.producer):
         maker = graph.producer[output]
@@ -238,12 +222,8 @@ def frozen_caches(graph: Graph, declared: Sequence[Input]) -> list[str]:
             grown = [d for d, a, b in zip(shape, before, after, strict=False) if a < b]
             is_cache = graph.values[name].fixed and len(before) == len(after) > 2
             if is_cache and len(grown) == 1 and isinstance(grown[0], str):
-                return [
-                    f"The cache {name!r} grows with each token, but is compiled at one length, so "
-                    f"this serves one position. Pass --up-to {shlex.quote(f'{grown[0]}=N')}, or "
-                    "compile its genai folder."
-                ]
-    return []
+                return name, grown[0]
+    return None
 
 
 def op_types(graph: Graph, nodes: Collection[int]) -> str:

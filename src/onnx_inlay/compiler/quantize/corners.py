@@ -30,6 +30,7 @@ from onnx_inlay.feeds.given import evenly_spread
 from onnx_inlay.feeds.ranges import clipped
 from onnx_inlay.feeds.variants import resized
 from onnx_inlay.ort.sessions import Feed
+from onnx_inlay.shell import flag
 
 _MACS_FOR_A_KIND = 1 << 32
 """The work that the corners of one kind may take, unless it needs more: a fraction of a second."""
@@ -79,7 +80,8 @@ class Corners:
                 raise InputError(
                     f"input {name!r} is {unvarying[name]} in every feed to calibrate on, so its "
                     "range is unknown. Give feeds in which it varies, or say what it takes with "
-                    f"--range {name}=LOW:HIGH. If it never changes, fix it with --const."
+                    f"{flag('--range', f'{name}=LOW:HIGH')}. "
+                    "If it never changes, fix it with --const."
                 )
 
     def of_lengths(self) -> Iterator[Feed]:

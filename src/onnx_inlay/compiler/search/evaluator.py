@@ -1,5 +1,6 @@
 """What every evaluation of one model shares: its samples, its rewriter and their caches."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -19,7 +20,7 @@ from onnx_inlay.compiler.ir.graph import Graph
 from onnx_inlay.compiler.ir.randomness import seeded
 from onnx_inlay.compiler.prepare.prepared import Prepared, Preparer, Settled
 from onnx_inlay.compiler.recipe import Rewrite
-from onnx_inlay.compiler.request import Checks, Job, Request
+from onnx_inlay.compiler.request import Checks, Job, Policy, Request
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.rewrite.engine import Rewriter
 from onnx_inlay.compiler.rewrite.rule import Rule
@@ -62,6 +63,12 @@ class Evaluator:
         request = replace(self.request, checks=checks)
         other = type(self)(self.job, request, devices, self.progress, rules)
         other.preparer, other.baseline.oracle = self.preparer, self.baseline.oracle
+        return other
+
+    def planning(self, policy: Policy) -> Self:
+        """Give one that only plans, under another policy, and shares all of this one's caches."""
+        other = copy.copy(self)
+        other.policy, other.request, other.tunes = policy, Request(policy, self.checks), False
         return other
 
     def of_quantised(self, prepared: Prepared) -> Self:

@@ -83,9 +83,8 @@ def _described(issue: Issue, before: Evaluation, after: Evaluation, first: Decis
     moved = sorted(set(graph.named(accepted)) - after.cut.placement.accepted.keys())
     guilty = [n for n in moved if after.cut.on_cpu[n] != reasons.FOLLOWS_A_REPAIR]
     ops, changed = reasons.op_types(graph, guilty), graph.names(moved)
-    repair = partial(
-        Repair, issue.evidence, nodes=before.prepared.provenance.names(issue.places[0])
-    )
+    shown = before.graph.named(issue.places[0])
+    repair = partial(Repair, issue.evidence, nodes=_nearest_user_nodes(before, shown))
     if isinstance(first, Rewrite):
         alike = [
             new for new in after.recipe.rewrites if (new.rule, new.why) == (first.rule, first.why)
@@ -93,9 +92,23 @@ def _described(issue: Issue, before: Evaluation, after: Evaluation, first: Decis
         changed = tuple(name for rewrite in alike for name in rewrite.nodes)
         cure = f"rewrote it by the rule {first.rule}"
         return repair(cure, moved=[], copies=len(alike), changed=user_nodes(changed))
-    cure = f"moved {ops} to the CPU"
     if isinstance(first, Demotion):
         cure = "kept the nodes from fusing" + f"; {ops} cannot run on the NPU alone" * bool(ops)
-        changed += issue.nodes
-    gone = user_nodes(graph.names(moved))
-    return repair(cure, moved=gone, copies=len(issue.places), changed=user_nodes(changed))
+        gone, changed = user_nodes(changed), (*changed, *issue.nodes)
+        return repair(cure, moved=gone, copies=len(issue.places), changed=user_nodes(changed))
+    # The moved nodes may have been a rewrite's, and have gone with it.
+    meant = before.graph.named(first.nodes)
+    gone = user_nodes(changed) or _nearest_user_nodes(before, meant)
+    ops = ops or reasons.op_types(before.graph, meant)
+    return repair(f"moved {ops} to the CPU", moved=gone, copies=len(issue.places), changed=gone)
+
+
+def _nearest_user_nodes(evaluation: Evaluation, nodes: Sequence[int]) -> list[str]:
+    """A node that only pads or quantises stands for none of the user's, so its neighbours do."""
+    graph, near = evaluation.graph, set(nodes)
+    while not (names := evaluation.prepared.user_nodes(sorted(near))):
+        wider = near.union(*map(graph.predecessors, near), *map(graph.successors, near))
+        if wider == near:
+            return list(graph.names(nodes))
+        near = wider
+    return names

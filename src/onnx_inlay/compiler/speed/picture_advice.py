@@ -1,7 +1,6 @@
 """Suggest the flags for a camera's frames, where an input looks like a picture."""
 
 import contextlib
-import shlex
 from collections.abc import Callable, Iterator
 
 from onnx_inlay.artifact.interface import Conversion, InterfaceAdvice, Picture
@@ -14,6 +13,7 @@ from onnx_inlay.compiler.partition.cut import Cut
 from onnx_inlay.compiler.prepare.shapes import infer_values
 from onnx_inlay.formats import schema
 from onnx_inlay.isolation import ChildError
+from onnx_inlay.shell import flag
 from onnx_inlay.storage.stamps import digest
 
 Tune = Callable[[Graph], Graph]
@@ -30,10 +30,9 @@ def picture_advice(cut: Cut, devices: Devices, tune: Tune | None) -> Iterator[In
     for name in graph.inputs:
         if not (nodes := _first_layer(graph, name)) or cut.on_npu.isdisjoint(nodes):
             continue
-        quoted = shlex.quote(name)
         ways = {
-            f"--image {quoted}": Conversion({name: _TYPICAL}),
-            f"--channels-last {quoted}": Conversion(channels_last={name: 4}),
+            flag("--image", name): Conversion({name: _TYPICAL}),
+            flag("--channels-last", name): Conversion(channels_last={name: 4}),
         }
         for flags, conversion in ways.items():
             saved = None

@@ -15,7 +15,9 @@ from onnx_inlay.compiler.prepare.fused_ops import attention, norms, products
 from onnx_inlay.compiler.prepare.fused_ops.writer import CONTRIB, NoPlainFormError, Writer
 from onnx_inlay.compiler.prepare.shapes import infer_values
 from onnx_inlay.compiler.request import Job
+from onnx_inlay.formats import schema
 from onnx_inlay.formats.schema import ModelProto, NodeProto
+from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import ChildError
 
 PLAIN_FORMS: Mapping[str, Callable[[Writer], Sequence[str]]] = {
@@ -63,7 +65,8 @@ def runnable(job: Job, cpu: Cpu) -> Job:
     if not any(map(_is_fused, job.model.graph.node)):
         return job
     try:
-        model, op_types = cpu.call(_for_the_cpu, job.model, job.skeleton.folder)
+        skeleton, op_types = cpu.call(_for_the_cpu, job.skeleton)
+        unconverted = job.unconverted and cpu.call(_for_the_cpu, job.unconverted)[0]
     except ChildError:  # preparing says why a model cannot be typed
         return job
     if not op_types:
@@ -72,13 +75,14 @@ def runnable(job: Job, cpu: Cpu) -> Job:
         f"The CPU cannot run this model's {' or '.join(op_types)}, so the reference has "
         "onnx-inlay's own plain form in its place."
     )
-    skeleton = job.skeleton._replace(model=model.SerializeToString())
-    return replace(job, model=model, skeleton=skeleton, notes=[*job.notes, note])
+    job = replace(job, model=schema.parse(skeleton.model), notes=[*job.notes, note])
+    return replace(job, skeleton=skeleton, unconverted=unconverted)
 
 
-def _for_the_cpu(model: ModelProto, folder: Path) -> tuple[ModelProto, list[str]]:
-    own = ModelProto.FromString(model.SerializeToString())
-    return own, spell_out(own, folder, every=False)
+def _for_the_cpu(skeleton: Skeleton) -> tuple[Skeleton, list[str]]:
+    model = schema.parse(skeleton.model)
+    op_types = spell_out(model, skeleton.folder, every=False)
+    return skeleton._replace(model=model.SerializeToString()), op_types
 
 
 def _is_fused(node: NodeProto) -> bool:

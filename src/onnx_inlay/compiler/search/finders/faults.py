@@ -103,9 +103,10 @@ def spoilt_outputs(evaluation: Evaluation) -> Iterator[Issue]:
     if not (short := shortfall(evaluation.verdicts, "wrong")) or not evaluation.hunts:
         return
     if not evaluation.cut.on_npu:
+        flags = "--no-rewrite or --no-verify" if evaluation.recipe.rewrites else "--no-verify"
         raise VerificationError(
             f"the artifact differs from the source even on the CPU alone: {short}. "
-            "Pass --no-rewrite or --no-verify, and report this."
+            f"Pass {flags}, and report this."
         )
 
     def spoiling(short: str) -> PieceError:
