@@ -19,8 +19,7 @@ from benchmarks.processes import timed
 from benchmarks.zoo_models import ZOO
 from tests.support import stock
 
-LEAST_DB, LEAST_AGREEMENT = 20, 0.9
-"""The marks that a compile holds an output to."""
+LEAST_AGREEMENT = 0.9
 PRODUCTS = re.compile("Conv|MatMul|Gemm|Einsum|LSTM|GRU|^If$")
 ON_THE_PLUGIN = """
 import sys, numpy as np, onnxruntime as ort, onnxruntime_qnn as qnn
@@ -44,13 +43,9 @@ class Run(NamedTuple):
     """Of the worst output of labels."""
     partitions: int
 
-    @property
-    def is_right(self):
-        return self.decibels >= LEAST_DB and self.agreement >= LEAST_AGREEMENT
-
     def __str__(self):
         labels = f", {self.agreement:.0%} of labels" if self.agreement < 1 else ""
-        return f"{self.decibels:.1f} dB{labels}" if self.partitions else "All on the CPU"
+        return f"{min(self.decibels, 200):.1f} dB{labels}" if self.partitions else "All on the CPU"
 
 
 def on_the_plugin(model, unseen, expected):
@@ -95,7 +90,8 @@ def judge(name, folder):
     left = {n["op_type"] for n in plan["nodes"] if n["device"] == "cpu" and n["macs"]}
     row = name, model.field, before, ours, ours.partitions, ", ".join(sorted(left))
     print("|", " | ".join(map(str, row)), f"| {seconds:.0f} |", flush=True)
-    return ours.is_right, ours.partitions == 1 and not any(map(PRODUCTS.search, left))
+    is_right = ours.decibels >= model.least_db and ours.agreement >= LEAST_AGREEMENT
+    return is_right, ours.partitions == 1 and not any(map(PRODUCTS.search, left))
 
 
 def zoo(names):

@@ -199,7 +199,7 @@ def decoder_step(folder):
 def test_a_growing_cache_is_one_partition_at_every_position(tmp_path):
     model, feed = decoder_step(tmp_path)
     (advice,) = inlay.plan(model, CHIP, inputs=feed(3)).notes
-    assert "Pass --up-to past=N" in advice
+    assert "Pass --up-to past=N --up-to total=N" in advice
     with pytest.raises(inlay.InputError, match="--up-to total=N"):
         inlay.plan(model, CHIP, inputs=feed(3), up_to={"past": 8})
     artifact, samples = artifact_of(model), [feed(3), feed(6)]

@@ -35,7 +35,7 @@ def test_a_rule_computes_what_it_replaces(name):
         for wanted, found in zip(expected, actual, strict=True):
             assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype), seed
             if wanted.dtype.kind == "f":
-                rounds = name == "dynamic_quantisation_in_float"
+                rounds = name.startswith("dynamic_")
                 assert stock.snr([wanted], [found]) > (35 if rounds else 70), seed
             else:
                 steps = abs(found.astype(np.int64) - wanted).max()
@@ -43,7 +43,15 @@ def test_a_rule_computes_what_it_replaces(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["normalisation", "mask_fill", "scaling", "closed_form", "gelu_as_tanh"]
+    "name",
+    [
+        "normalisation",
+        "mask_fill",
+        "scaling",
+        "closed_form",
+        "gelu_as_tanh",
+        "root_of_scaled_squares",
+    ],
 )
 def test_no_value_that_a_rule_adds_passes_fp16s_range(name):
     for seed in range(CASES):

@@ -111,7 +111,41 @@ def dynamic_quantisation_in_float(net, rng):
     is_conv, offset = rng.random() < 0.5, np.uint8(rng.randint(100, 150))
     weights = net.random.integers(0, 255, (3, 4, 3) if is_conv else (9, 5)).astype(np.uint8)
     sums = (net.ConvInteger if is_conv else net.MatMulInteger)(x, weights, zero, offset)
-    return sums, [net.Mul(net.Cast(sums, to=TensorProto.FLOAT), net.Mul(scale, 0.01))]
+    total, factor = sums, net.constant(0.01)
+    if is_conv and rng.random() < 0.5:
+        steps = net.Floor(net.Div(net.normal(3), net.Mul(scale, factor)))
+        total = net.Add(sums, net.Reshape(net.Cast(steps, to=TensorProto.INT32), ints(1, 3, 1)))
+    return sums, [net.Mul(net.Cast(total, to=TensorProto.FLOAT), net.Mul(scale, factor))]
+
+
+def dynamic_lstm_in_float(net, rng):
+    ways, columns = rng.randint(1, 2), rng.choice([(), (16,)])
+    weights = [net.random.integers(-60, 60, (ways, rows, 16)).astype(np.int8) for rows in (6, 4)]
+    scale, zero = abs(net.normal(ways, *columns, scale=0.004)), np.zeros((ways, *columns), np.int8)
+    given = net.input((5, 2, 6)), *weights, net.normal(ways, 32), "", "", "", ""
+    settings = {"hidden_size": 4, "direction": ["forward", "bidirectional"][ways - 1]}
+    outputs = net.DynamicQuantizeLSTM(*given, *[scale, zero] * 2, outputs=2, **settings, **MS)
+    return outputs[0], outputs
+
+
+def root_of_scaled_squares(net, rng):
+    def square(x):
+        return net.Pow(x, 2.0) if rng.random() < 0.5 else net.Mul(x, x)
+
+    size = rng.choice([1e-5, 1, 3000])
+    anchor = square(scaled(net, (4, 2, 8), size))
+    if rng.random() < 0.4:
+        return anchor, [net.Sqrt(net.ReduceSum(anchor, ints(1), keepdims=rng.randint(0, 1)))]
+    other = square(net.input(name="y", value=net.normal(4, 2, 8, scale=size)))
+    return anchor, [net.Sqrt(net.Add(net.Add(anchor, other), rng.choice([0.0, 1e-9])))]
+
+
+def both_branches(net, rng):
+    x, bodies = net.input(), {}
+    for role in ("then_branch", "else_branch"):
+        body = Net(rng.randrange(99), prefix=role)
+        bodies[role] = body.graph(rng.choice([body.dense, body.Identity])(x))
+    return net.If(net.Greater(net.ReduceMean(x), 0.0), **bodies)
 
 
 def reshape_as_squeeze(net, rng):

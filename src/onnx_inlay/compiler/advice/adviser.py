@@ -7,6 +7,7 @@ from onnx_inlay.compiler.advice.proposals import Case, propose
 from onnx_inlay.compiler.advice.replanning import replanned
 from onnx_inlay.compiler.emit.node_rows import Advice
 from onnx_inlay.compiler.ir.costs import total_macs
+from onnx_inlay.compiler.padding.draft import FOR_PADDING
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.recipe import Reason, Remedy
 from onnx_inlay.compiler.request import Job, Policy
@@ -19,27 +20,27 @@ _MOST_PLANS = 8
 _NOT_YET = "Cure the costlier blockers first. A flag for this one will then be tried."
 
 
-class _Standing(NamedTuple):
+class _Outcome(NamedTuple):
     """What a plan achieves."""
 
     share: float
     partitions: int
+    loss: float
+    """As the search counts it, but for the first partition and for the upkeep of padding."""
     held_nodes: int
     """The user's nodes that something keeps on the CPU."""
 
     @classmethod
     def of(cls, evaluation: Evaluation) -> Self:
         graph, cut = evaluation.graph, evaluation.cut
-        share = total_macs(graph, cut.on_npu) / (total_macs(graph, graph.live) or 1)
+        on_npu, partitions = total_macs(graph, cut.on_npu), len(cut.npu_partitions)
+        left = total_macs(graph, (n for n, reason in cut.on_cpu.items() if reason != FOR_PADDING))
+        loss = left / (on_npu + left or 1) + PARTITION_PRICE * max(partitions - 1, 0)
         held = (node for node, reason in cut.on_cpu.items() if reason.blocks or reason.remedies)
-        return cls(share, len(cut.npu_partitions), len(evaluation.prepared.user_nodes(held)))
+        share = on_npu / (total_macs(graph, graph.live) or 1)
+        return cls(share, partitions, round(loss, 3), len(evaluation.prepared.user_nodes(held)))
 
-    @property
-    def loss(self) -> float:
-        """As the search counts it, but that the first partition is what was asked for."""
-        return round(1 - self.share + PARTITION_PRICE * max(self.partitions - 1, 0), 3)
-
-    def beats(self, other: "_Standing") -> bool:
+    def beats(self, other: "_Outcome") -> bool:
         return (self.loss, self.held_nodes) < (other.loss, other.held_nodes)
 
     def __str__(self) -> str:
@@ -63,7 +64,7 @@ def advise(job: Job, policy: Policy, best: Evaluation, rewritable: Collection[in
 class _Adviser:
     def __init__(self, job: Job, policy: Policy, best: Evaluation) -> None:
         self._job, self._policy, self._best = job, policy, best
-        self._now, self._plans_left = _Standing.of(best), _MOST_PLANS
+        self._now, self._plans_left = _Outcome.of(best), _MOST_PLANS
 
     def advice(self, rewritable: Collection[int]) -> Advice:
         graph, on_cpu = self._best.graph, self._best.cut.on_cpu
@@ -82,9 +83,10 @@ class _Adviser:
         """A bound makes such a model useful, so it is worth a little of the share."""
         if not (found := reasons.frozen_cache(self._best.graph, inputs_of(self._job.model.graph))):
             return []
-        verdict = self._tried(Remedy("bound a cache", found), (), may_lose=PARTITION_PRICE)
+        remedy = Remedy("bound a cache", (found.dim, str(found.grown_to)))
+        verdict = self._tried(remedy, (), may_lose=PARTITION_PRICE)
         warning = (
-            f"The cache {found[0]!r} grows with each token, but is compiled at one length, so "
+            f"The cache {found.name!r} grows with each token, but is compiled at one length, so "
             "this serves one position."
         )
         way = "Or compile its genai folder." if verdict.is_advised else "Compile its genai folder."
@@ -103,7 +105,7 @@ class _Adviser:
         )
         self._plans_left -= 1
         try:
-            then, now = _Standing.of(replanned(proposal, case)), self._now
+            then, now = _Outcome.of(replanned(proposal, case)), self._now
         except InlayError as error:
             cause = str(error).partition(". ")[0].rstrip(".")
             return _Verdict(False, f"{proposal.subject} was tried, but {cause}.")
@@ -111,9 +113,11 @@ class _Adviser:
             outcome = "gain nothing" if str(then) == str(now) else f"take {then}"
             return _Verdict(False, f"{proposal.subject} was tried, but the NPU would {outcome}.")
         gain = f"the NPU takes {then}, where it now takes {now}"
-        if str(then) == str(now):
+        if not then.beats(now):
+            gain = f"the NPU takes {then}"
+        elif then.loss == now.loss:
             more = now.held_nodes - then.held_nodes
-            gain = f"the NPU takes {more:,} more of the nodes" if more > 0 else "it costs nothing"
+            gain = f"the NPU takes {more:,} more of the nodes"
         return _Verdict(True, f"{proposal.words} Planned {proposal.tried_with}, {gain}.".lstrip())
 
 

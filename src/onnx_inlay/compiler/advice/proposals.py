@@ -176,12 +176,11 @@ def _bound_an_input(case: Case, name: str) -> Proposal | None:
     return _bound_dims(case.job, seen, "in place of its `dynamic`") if seen else None
 
 
-def _bound_a_cache(case: Case, name: str, dim: str) -> Proposal:
-    (declared,) = (
-        each.shape or () for each in inputs_of(case.job.model.graph) if each.name == name
-    )
-    seen = {dim: case.best.graph.values[name].dims[declared.index(dim)]}
-    return _bound_dims(case.job, seen, "in place of any other size for it")
+def _bound_a_cache(case: Case, dim: str, grown: str) -> Proposal:
+    """A dimension that is as long as the grown cache, such as a mask's, is bounded with it."""
+    named, length = case.job.sizes.named, int(grown)
+    seen = {dim: named.get(dim, length - 1)} | {d: n for d, n in named.items() if n == length}
+    return _bound_dims(case.job, seen, "in place of any other size")
 
 
 def _bound_dims(job: Job, seen: Mapping[str, int], how: str) -> Proposal:

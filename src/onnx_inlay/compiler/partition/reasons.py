@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from onnx_inlay.compiler.ir.graph import Graph, is_random
 from onnx_inlay.compiler.ir.loops import trip_count
@@ -177,8 +178,9 @@ def _by_nature(graph: Graph, index: int, names: list[str]) -> Reason | None:
         cause = "control flow runs on the CPU, with all that is in its bodies"
         remedies = _making_constant(graph, node.input[:1]) if node.op_type == "If" else ()
         unrolls = node.op_type == "Scan" or trip_count(node, graph.initializers) > 0
+        follows_the_data = node.op_type == "If" and not remedies
         step = "Export one branch or an unrolled loop."
-        return Reason(cause, step, refused=unrolls, remedies=remedies)
+        return Reason(cause, step, refused=unrolls or follows_the_data, remedies=remedies)
     if index in graph.constant_nodes:
         return CONSTANT
     if is_random(node):
@@ -211,8 +213,15 @@ def _making_constant(graph: Graph, names: Sequence[str]) -> tuple[Remedy, ...]:
     return (Remedy("constants", tuple(inputs)),) if inputs and small else ()
 
 
-def frozen_cache(graph: Graph, declared: Sequence[Input]) -> tuple[str, str] | None:
-    """Give an input that comes out longer along a dimension that is now fixed, and that one."""
+class FrozenCache(NamedTuple):
+    """An input that comes out longer along a dimension that is now fixed."""
+
+    name: str
+    dim: str
+    grown_to: int
+
+
+def frozen_cache(graph: Graph, declared: Sequence[Input]) -> FrozenCache | None:
     shapes = {value.name: value.shape or () for value in declared if value.name in graph.inputs}
     for output in (name for name in sorted(graph.outputs) if name in graph.producer):
         maker = graph.producer[output]
@@ -222,7 +231,7 @@ def frozen_cache(graph: Graph, declared: Sequence[Input]) -> tuple[str, str] | N
             grown = [d for d, a, b in zip(shape, before, after, strict=False) if a < b]
             is_cache = graph.values[name].fixed and len(before) == len(after) > 2
             if is_cache and len(grown) == 1 and isinstance(grown[0], str):
-                return name, grown[0]
+                return FrozenCache(name, grown[0], after[shape.index(grown[0])])
     return None
 
 

@@ -36,9 +36,7 @@ def _results(node: NodeProto, inputs: list[Any], values: _Values, op: Builder) -
     if node.op_type == "CastLike":
         return [cast(op, inputs[0], inputs[1].dtype)]
     if node.op_type == "If":
-        return _call(
-            settings["then_branch" if inputs[0].value else "else_branch"].g, [], values, op
-        )
+        return call(settings["then_branch" if inputs[0].value else "else_branch"].g, [], values, op)
     if node.op_type == "Scan":
         return scanned(node, inputs, values, op)
     require(not any(schema.subgraphs(node)), "a body without loops")
@@ -58,7 +56,7 @@ def scanned(scan: NodeProto, inputs: list[Tensor], outer: _Values, op: Builder) 
 
     def step(index: int, state: list[Tensor]) -> list[Tensor]:
         items = [op.Gather(sequence, index, axis=0) for sequence in sequences]
-        return _call(settings["body"].g, [*state, *items], outer, op)
+        return call(settings["body"].g, [*state, *items], outer, op)
 
     return _unrolled(step, sequences[0].shape[0], inputs[:-count], op)
 
@@ -69,7 +67,7 @@ def looped(
     (body,) = schema.subgraphs(loop)
 
     def step(index: int, state: list[Tensor]) -> list[Tensor]:
-        return _call(body, [op.constant(index, np.int64), op.constant(True), *state], outer, op)[1:]
+        return call(body, [op.constant(index, np.int64), op.constant(True), *state], outer, op)[1:]
 
     return _unrolled(step, steps, initial, op)
 
@@ -86,7 +84,7 @@ def _unrolled(
     return [*state, *(op.Concat(*items, axis=0) for items in zip(*steps, strict=True))]
 
 
-def _call(body: GraphProto, inputs: Sequence[Tensor], outer: _Values, op: Builder) -> list[Tensor]:
+def call(body: GraphProto, inputs: Sequence[Tensor], outer: _Values, op: Builder) -> list[Tensor]:
     pairs = zip(body.input, inputs, strict=True)
     values = outer | {formal.name: actual for formal, actual in pairs}
     for tensor in body.initializer:

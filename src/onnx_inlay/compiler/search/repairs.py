@@ -99,8 +99,10 @@ def _described(issue: Issue, before: Evaluation, after: Evaluation, first: Decis
     # The moved nodes may have been a rewrite's, and have gone with it.
     meant = before.graph.named(first.nodes)
     gone = user_nodes(changed) or _nearest_user_nodes(before, meant)
-    ops = ops or reasons.op_types(before.graph, meant)
-    return repair(f"moved {ops} to the CPU", moved=gone, copies=len(issue.places), changed=gone)
+    cure = f"moved {ops} to the CPU"
+    if not ops:
+        cure = f"took the form with {reasons.op_types(before.graph, meant)} off the NPU"
+    return repair(cure, moved=gone, copies=len(issue.places), changed=gone)
 
 
 def _nearest_user_nodes(evaluation: Evaluation, nodes: Sequence[int]) -> list[str]:

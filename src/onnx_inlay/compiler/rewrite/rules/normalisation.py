@@ -50,7 +50,7 @@ def normalisation(node: Node, op: Builder) -> Replacement:
 def _reduction_of_squares(node: Node) -> Node:
     if node.op_type.startswith("Reduce"):
         return node
-    require(_squares(node), "a square")
+    require(squares(node), "a square")
     readers = node.y.readers
     require([r.op_type for r in readers] in (["ReduceMean"], ["ReduceSum"]), "a sum of squares")
     return readers[0]
@@ -67,7 +67,7 @@ def _as_a_variance(node: Node, old: _Statistic, x: Tensor, axes: list[int]) -> _
     """The mean of the squares less the square of the mean, as Flax and Keras write it."""
     is_plain = (old.factor, old.power, old.mean) == (1, 1, None)
     square = node.inputs[1].producer if node.op_type == "Sub" and node.x is old.value else None
-    if not (is_plain and square and _squares(square) and (mean := square.x.producer)):
+    if not (is_plain and square and squares(square) and (mean := square.x.producer)):
         return None
     is_its_mean = mean.op_type == "ReduceMean" and mean.x is x and reduced_axes(mean) == axes
     return old._replace(mean=mean.y) if is_its_mean else None
@@ -82,7 +82,7 @@ def _centred(last: Node, x: Tensor, mean: Tensor) -> Tensor | None:
     return None
 
 
-def _squares(node: Node) -> bool:
+def squares(node: Node) -> bool:
     if node.op_type == "Pow":
         return node.inputs[1].number == 2
     return node.op_type == "Mul" and node.inputs[1] is node.x

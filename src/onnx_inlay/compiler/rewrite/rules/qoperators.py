@@ -8,6 +8,7 @@ from onnx_inlay.compiler.rewrite.builder import Builder
 from onnx_inlay.compiler.rewrite.errors import UnfitError, require
 from onnx_inlay.compiler.rewrite.quantised import KEEPS_SCALE
 from onnx_inlay.compiler.rewrite.rule import Replacement, rule
+from onnx_inlay.compiler.rewrite.shapes import reshape
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 
 _Triple = Sequence[Tensor | None]
@@ -69,7 +70,8 @@ def dynamic_quantisation_in_float(node: Node, op: Builder) -> Replacement:
         quantiser and quantiser.op_type == "DynamicQuantizeLinear", "an input quantised at run time"
     )
     assert quantiser is not None
-    scaled = _only_reader(_only_reader(node, "Cast"), "Mul")
+    biased = node.y.readers[0] if [r.op_type for r in node.y.readers] == ["Add"] else None
+    scaled = _only_reader(_only_reader(biased or node, "Cast"), "Mul")
     scales = next(
         (t.producer for t in scaled.inputs if t.producer and t.producer.op_type == "Mul"), None
     )
@@ -80,7 +82,37 @@ def dynamic_quantisation_in_float(node: Node, op: Builder) -> Replacement:
     zero = zeros[1].value.reshape(per_channel) if zeros[1:] else 0
     floats = (weight.value.astype(np.float32) - zero) * weight_scale.value.reshape(per_channel)
     op_type = node.op_type.removesuffix("Integer")
-    return {scaled.y: op.call(op_type, quantiser.x, floats, **node.attributes)[0]}
+    y = op.call(op_type, quantiser.x, floats, **node.attributes)[0]
+    if biased:
+        (steps,) = (term for term in biased.inputs if term is not node.y)
+        y = y + reshape(op, _before_rounding(steps, scales), steps.shape)
+    return {scaled.y: y}
+
+
+@rule("DynamicQuantizeLSTM", exact=False)
+def dynamic_lstm_in_float(node: Node, op: Builder) -> Replacement:
+    """Its weights are stored transposed, with a scale for each direction or for each column."""
+    given = [op.tensor(name) if name else None for name in node.proto.input[:8]]
+    for slot, name in enumerate("WR", 1):
+        steps = node.required(name).value.astype(np.float32)
+        scale, zero = (node.required(f"{name}_{part}").value for part in ("scale", "zero_point"))
+        by_column = len(steps), 1, -1
+        weight = (steps - zero.reshape(by_column)) * scale.reshape(by_column)
+        given[slot] = op.constant(weight.swapaxes(1, 2), node.x.dtype)
+    results = op.call("LSTM", *given, outputs=len(node.proto.output), **node.attributes)
+    pairs = zip(node.proto.output, results, strict=True)
+    return {op.tensor(name): result for name, result in pairs if name}
+
+
+def _before_rounding(steps: Tensor, scales: Node) -> Tensor:
+    """Older quantisers bring a bias to the sum's scale in each run. Give the bias itself."""
+    while (maker := steps.producer) and maker.op_type in ("Cast", "Floor", "Reshape", "Round"):
+        steps = maker.x
+    divisor = maker.inputs[1].producer if maker and maker.op_type == "Div" else None
+    is_the_sums = divisor and divisor.op_type == "Mul" and {*divisor.inputs} == {*scales.inputs}
+    if not (maker and is_the_sums and maker.x.is_constant):
+        raise UnfitError("it needs a bias that is divided by the product of both scales")
+    return maker.x
 
 
 def _scale_upstream(x: Tensor) -> list[Tensor]:

@@ -7,6 +7,7 @@ from itertools import chain
 
 from onnx_inlay.compiler.compare.end_to_end import lowest
 from onnx_inlay.compiler.compare.marks import ONE_STEP, SAME_SCORE, UNHARMED
+from onnx_inlay.compiler.ir.costs import total_macs
 from onnx_inlay.compiler.recipe import Names, Rewrite
 from onnx_inlay.compiler.rewrite import library
 from onnx_inlay.compiler.search.evaluation import Evaluation
@@ -16,6 +17,8 @@ from onnx_inlay.targets.abilities import Estimates, Workload
 
 _CPU_BYTES_PER_US = 250
 """Of its inputs and outputs. ONNX Runtime's scatters and GridSample do about this on one core."""
+_CPU_MACS_PER_US = 15_000
+"""A hundred times the emulator's rate."""
 
 
 def unprofitable_forms(evaluation: Evaluation) -> Iterator[Issue]:
@@ -32,6 +35,7 @@ def unprofitable_forms(evaluation: Evaluation) -> Iterator[Issue]:
         before = evaluator.rewriter.changes[rewrite].graph
         ends = chain(*before.boundary(before.named(rewrite.nodes)))
         on_cpu = sum(before.values[name].size for name in ends) / _CPU_BYTES_PER_US
+        on_cpu += total_macs(before, before.named(rewrite.nodes)) / _CPU_MACS_PER_US
         on_cpu += 1000 * call.typical if call else 0
         if made and (time := evaluator.pricer.alone(graph, made) or 0) > on_cpu:
             why = f"it is estimated at {time:,} us, where the CPU should take about {on_cpu:,.0f}"
