@@ -203,6 +203,7 @@ def test_an_op_that_the_cpu_lacks_is_checked_against_its_plain_form(tmp_path):
     model, feeds = saved(tmp_path, block)
     plan = inlay.compile(model, artifact_of(model), CpuTarget(), inputs=feeds[0])
     assert (plan.verification.status, {n.device for n in plan.nodes}) == ("verified", {"npu"})
+    assert inlay.plan(model, CpuTarget(), cpu="GroupNorm").blockers[0].nodes == ["groupnorm1"]
     assert any("cannot run this model's GroupNorm or NhwcConv" in note for note in plan.notes)
 
 

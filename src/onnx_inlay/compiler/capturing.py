@@ -16,6 +16,7 @@ from onnx_inlay.compiler.compare.oracle import Oracle
 from onnx_inlay.compiler.compare.samples import Samples
 from onnx_inlay.compiler.compare.status import Evidence, status
 from onnx_inlay.compiler.execution.devices import Devices, Progress
+from onnx_inlay.compiler.prepare.fused_ops.expansion import runnable
 from onnx_inlay.compiler.request import Checks, Job
 from onnx_inlay.compiler.verifying import exam_for, samples_for, with_stored_scope
 from onnx_inlay.errors import InputError
@@ -33,6 +34,7 @@ def save_raw_feeds(
     """Write each variant's feeds as it takes them. Only the source runs, to choose them."""
     feeds = []
     for variant, job in jobs:
+        job = runnable(job, devices.cpu)
         samples = samples_for(variant.path, variant.plan, job, Oracle(job, devices.cpu))
         order = [value.name for value in job.model.graph.input]
         for label, feed in zip(samples.labels, samples.feeds, strict=True):
@@ -78,6 +80,7 @@ def verify_captured(
 ) -> Verification:
     """`job` has these `feeds`, as the source takes them."""
     progress("running the source on the CPU", 0, 1)
+    job = runnable(job, devices.cpu)
     oracle, plan = Oracle(job, devices.cpu), variant.plan
     usable = samples_for(variant.path, plan, job, oracle).feeds[: len(feeds)]
     samples = Samples([feed.label for feed in feeds.values()], usable)

@@ -31,8 +31,7 @@ def replanned(proposal: Proposal, case: Case) -> Evaluation:
         return _searched(Candidate(best.evaluator.planning(policy), best.recipe), proposal, case)
     with contextlib.ExitStack() as stack:
         if proposal.with_attention and isinstance(best.target, ServesChat):
-            npu = devices.npu.for_target(best.target.with_attention())
-            devices = devices._replace(npu=stack.enter_context(contextlib.closing(npu)))
+            devices = stack.enter_context(devices.for_target(best.target.with_attention()))
         request = Request(policy, Checks(verify=bool(policy.quantize)))
         source = prepare(proposal.job or case.job, request, [], 1, devices, _silent)
         evaluator, recipe = next(stack.enter_context(precisions(source)).best_first())
