@@ -11,7 +11,7 @@ import onnxruntime as ort
 import pytest
 
 import onnx_inlay as inlay
-from onnx_inlay.report import chips
+from onnx_inlay.report import text
 from tests.support import stock
 from tests.support.compiling import CHIP, artifact_of, command
 from tests.support.nets import Net
@@ -74,7 +74,7 @@ def test_right_outputs_pass_with_their_time_beside_the_estimate(model, folder):
     (measured,) = (found := judged(model, folder)).measured
     plan = json.loads(command("explain", artifact_of(model), "--json").stdout)
     assert measured.device_ms.typical == plan["speed"]["chips"][1]["device_ms"]["typical"]
-    assert "Measured 0.5 ms on SM8650-AB" in chips.measured(found)[0]
+    assert "Measured 0.5 ms on SM8650-AB" in text.verification(found)
 
 
 def test_shifted_outputs_fail_with_a_page(model, folder):

@@ -10,6 +10,7 @@ import pytest
 import onnx_inlay as inlay
 from onnx_inlay.formats.source import Skeleton
 from onnx_inlay.isolation import call_in_child
+from onnx_inlay.report import text
 from onnx_inlay.report.page import page
 from onnx_inlay.targets import target_named
 from onnx_inlay.targets.qnn import chips, plugin, trial_models
@@ -89,6 +90,7 @@ def test_one_artifact_is_verified_and_timed_for_each_chip(tmp_path):
     newer, older = (each.device_ms for each in plan.speed.chips)
     assert newer == plan.speed.device_ms
     assert newer.typical < older.typical
+    assert re.search(r"SM8550 +verified at .* estimated at", text.overview(plan))
     assert re.search(r"SM8550</strong> verified at .* estimated at", page(plan))
     assert compatibility(artifact) == ["69,43", "8,8"]
     assert json.loads(metadata(artifact)["onnx_inlay.artifact"])["target"]["socs"] == socs

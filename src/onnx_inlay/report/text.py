@@ -9,7 +9,7 @@ from typing import TypeVar
 from onnx_inlay.artifact.plan import Node, Plan, Verification
 from onnx_inlay.artifact.tradeoffs import Precision
 from onnx_inlay.errors import InputError
-from onnx_inlay.report import interface, phrases, precisions
+from onnx_inlay.report import chips, interface, phrases, precisions
 from onnx_inlay.report.profile import NodeTime
 from onnx_inlay.report.terminal import printable
 from onnx_inlay.shell import FLAGS
@@ -55,10 +55,12 @@ def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
     """One screen, however large the model is, unless it is to be whole."""
     sheet, target = _Sheet(None if whole else 2 if short else 3), plan.target
     if not short:
-        sheet.add(f"{plan.model} on {target.soc} (SDK {target.sdk_version})", 0, 1)
+        sheet.add(f"{plan.model} on {', '.join(target.socs)} (SDK {target.sdk_version})", 0, 1)
     opening = phrases.verdict(plan), *precisions.sentences(plan), phrases.verification(plan)
     for sentence in (*opening, *phrases.speed(plan), *phrases.notes(plan)):
         sheet.add(sentence)
+    for soc, facts in sheet.section("Chips", chips.rows(plan), len(target.socs)):
+        sheet.add(f"{soc:<9} {facts}", 2)
     _add_interface(sheet, plan, whole=whole)
     _add_precisions(sheet, plan.precision)
     timed = [part for part in plan.partitions if part.estimate_us is not None]
@@ -107,6 +109,8 @@ def verification(found: Verification) -> str:
     if times := found.latency_seconds:
         npu, cpu = (1000 * times[device] for device in ("npu", "cpu"))
         sheet.add(f"Latency: {npu:.2f} ms, and {cpu:.2f} ms for the source on the CPU.")
+    for sentence in chips.measured(found):
+        sheet.add(sentence)
     _add_quantisation(sheet, found)
     return str(sheet)
 
