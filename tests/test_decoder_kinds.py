@@ -8,14 +8,16 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnx_inlay as inlay
-from onnx_inlay.llm import decoding
 from onnx_inlay.llm.config import read_decoder
-from onnx_inlay.llm.static_model import write_static
+from onnx_inlay.llm.network import read_network
 from onnx_inlay.llm.tokens import padding_id
 from tests.support import stock
-from tests.support.decoders import VOCABULARY, write_decoder
+from tests.support.chat import simulation
+from tests.support.cpu_target import CpuTarget
+from tests.support.decoders import IDS, VOCABULARY, source_logits, write_decoder
 
 CHUNK = 8
+pytestmark = pytest.mark.usefixtures("in_process")
 
 
 @pytest.fixture
@@ -34,10 +36,8 @@ def insert(folder, position, nodes, constants, change):
     onnx.save(model, folder / "model.onnx")
 
 
-def static_model(folder, name, context=32):
-    decoder, path = read_decoder(folder, context, CHUNK), folder.with_name(f"{name}.onnx")
-    write_static(decoder, path)
-    return decoder, path
+def network_of(folder, context=32):
+    return read_network(read_decoder(folder, context, CHUNK))
 
 
 def prune_head(folder, nodes, constants):
@@ -50,15 +50,14 @@ def prune_head(folder, nodes, constants):
 
 
 def test_a_pruned_head_scores_every_token_as_the_whole_one_does(folder):
-    decoder, whole = static_model(folder, "whole")
+    whole = source_logits(folder, IDS[:32])
     nodes = [
         helper.make_node("Gather", ["hidden", "end"], ["row"], axis=1),
         helper.make_node("Unsqueeze", ["row", "axis"], ["last"]),
     ]
     prune_head(folder, nodes, {"end": np.array(-1), "axis": np.array([1])})
-    _, pruned = static_model(folder, "pruned")
-    feed = decoding.sample_feeds(decoder, whole, range(32))[0]
-    np.testing.assert_equal(stock.on_cpu(pruned, feed), stock.on_cpu(whole, feed))
+    with simulation(folder, IDS[:32], chunk=CHUNK) as pruned:
+        assert stock.snr([whole[pruned.whole.places]], [pruned.whole.logits]) > 45
 
 
 def test_a_head_that_is_pruned_in_another_way_is_refused(folder):
@@ -66,7 +65,7 @@ def test_a_head_that_is_pruned_in_another_way_is_refused(folder):
     numbers = {"start": np.array([-1]), "end": np.array([1 << 30]), "axis": np.array([1])}
     prune_head(folder, nodes, numbers)
     with pytest.raises(inlay.ModelError, match="without prune_lm_head"):
-        decoding.sample_feeds(*static_model(folder, "pruned"), range(32))
+        inlay.plan(folder, CpuTarget())
 
 
 @pytest.mark.parametrize(
@@ -95,9 +94,9 @@ def test_a_context_past_a_change_of_rotary_table_is_refused(folder, op_type, ope
         helper.make_node("If", ["choice"], ["cos"], **branches),
     ]
     insert(folder, 0, nodes, {"axis": np.array(1), "number": np.array(number)}, change)
-    static_model(folder, "short", context=64)
+    network_of(folder, context=64)
     with pytest.raises(inlay.InputError, match="Pass --context 64 or less"):
-        static_model(folder, "long", context=72)
+        network_of(folder, context=72)
 
 
 def padding_with(folder, special, files=(), **model):

@@ -8,7 +8,8 @@ import onnx_inlay as inlay
 from tests.support import stock
 from tests.support.compiling import CHIP, command
 from tests.support.cpu_target import CpuTarget
-from tests.support.decoders import logits_from_genai, write_decoder
+from tests.support.decoders import IDS, VOCABULARY, logits_from_genai, write_decoder
+from tests.support.faulty import WrongKernel
 from tests.support.nets import Net
 
 PROMPTS = 32, 45, "5+1+20"
@@ -21,22 +22,58 @@ def source(tmp_path):
 
 @pytest.mark.plugin
 @pytest.mark.parametrize(
-    ("attention", "partitions"), [("npu", 1), pytest.param("cpu", 2, marks=pytest.mark.slow)]
+    ("flags", "partitions", "least_db"),
+    [
+        (["--quantize", "w8a16"], 2, 28),
+        pytest.param([], 2, 40, marks=pytest.mark.slow),
+        pytest.param(["--quantize", "w4a16"], 2, 13, marks=pytest.mark.slow),
+        pytest.param(["--attention", "cpu"], 3, 40, marks=pytest.mark.slow),
+    ],
 )
 def test_stock_genai_runs_the_moved_folder_in_turns_of_any_length(
-    tmp_path, source, attention, partitions
+    tmp_path, source, flags, partitions, least_db
 ):
-    flags = "--soc", "SM8750", "--context", "128", "--attention", attention, "--json"
+    flags = *flags, "--soc", "X Elite", "--context", "128", "--json"
     plan = json.loads(command("compile", source, "-o", tmp_path / "out", *flags).stdout)
+    assert plan["verification"]["status"] == "verified"
     assert [variant["npu_partitions"] for variant in plan["variants"]] == [partitions] * 2
-    decoding = plan["verification"]["decoding"]
-    assert decoding["agreeing"] > 0.9 * decoding["tokens"]
-    advised = any("--attention npu" in blocker["next_step"] for blocker in plan["blockers"])
-    assert advised == (attention == "cpu")
+    assert 0 < plan["chat"]["step_us"] < plan["chat"]["prompt_us"]
+    assert (plan["chat"]["decode_tokens_per_s"] is None) == ("cpu" in flags)
     moved = (tmp_path / "out").rename(tmp_path / "moved")
     assert not any(str(tmp_path).encode() in file.read_bytes() for file in moved.iterdir())
     assert (moved / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
-    assert stock.snr(logits_from_genai(source, PROMPTS), logits_from_genai(moved, PROMPTS)) > 30
+    # The padding token is in the middle of a chunk, and at the end of one that is not the last.
+    ids = [VOCABULARY - 1 if place in (2, 31) else each for place, each in enumerate(IDS)]
+    logits = (logits_from_genai(folder, PROMPTS, ids) for folder in (source, moved))
+    assert stock.snr(*logits) > least_db
+
+
+@pytest.mark.plugin
+@pytest.mark.slow
+def test_verify_tells_a_folder_from_that_of_another_model(tmp_path, source):
+    inlay.compile(source, tmp_path / "out", CHIP, speed="off")
+    assert "Verified" in command("verify", tmp_path / "out", "--source", source).stdout
+    other = write_decoder(tmp_path / "other", gain=3.0)
+    assert "FAILED" in command("verify", tmp_path / "out", "--source", other, status=1).stdout
+
+
+@pytest.mark.plugin
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", [None, "w8a16"])
+def test_a_wrong_kernel_is_found_and_repaired(tmp_path, source, quantize):
+    target, out = WrongKernel("Sub", "Add"), tmp_path / "out"
+    plan = inlay.compile(source, out, target, speed="off", quantize=quantize, prompt_chunk=8)
+    assert plan.repairs
+    assert stock.snr(*(logits_from_genai(folder, ["5+9"]) for folder in (source, out))) > 28
+
+
+@pytest.mark.plugin
+@pytest.mark.slow
+def test_each_piece_shares_one_binary_between_its_prompt_and_its_step(tmp_path):
+    source, out = write_decoder(tmp_path / "chat", layers=5), tmp_path / "out"
+    plan = inlay.compile(source, out, CHIP, speed="off", share_weights=True)
+    assert "stood in" in plan.verification.reason
+    assert len([*out.glob("*.bin")]) == plan.chat.pieces + 1 == 3
 
 
 @pytest.mark.parametrize(
@@ -44,6 +81,7 @@ def test_stock_genai_runs_the_moved_folder_in_turns_of_any_length(
     [
         ({"context": 4096}, "from 2 to 128 tokens"),
         ({"context": 100, "prompt_chunk": 32}, "divide --context 100"),
+        ({"quantize": "w8a8"}, "Give w8a16, w4a16 or auto"),
         ({"dims": {"batch": 1}}, "takes --context and --prompt-chunk"),
     ],
 )

@@ -185,10 +185,10 @@ def test_a_session_refuses_floats_without_fp16_and_warns_on_a_newer_chip(tmp_pat
         load_on("X2 Elite")
 
 
-def test_a_genai_folder_asks_for_a_laptops_settings():
+def test_a_genai_folder_asks_for_speed_and_for_no_memory_that_forbids_a_second_turn():
     provider = inlay.Qnn("X Elite").genai_provider()["QNN"]
     assert provider["htp_performance_mode"] == "burst"
-    assert provider["enable_htp_shared_memory_allocator"] == "1"
+    assert "enable_htp_shared_memory_allocator" not in provider
     saving = inlay.Qnn("X Elite", {"htp_performance_mode": "power_saver"})
     assert saving.genai_provider()["QNN"]["htp_performance_mode"] == "power_saver"
 
@@ -264,7 +264,7 @@ def test_each_odd_file_gets_its_true_cause(tmp_path):
     }
     decoder = {"inputs": names, "outputs": names, "num_hidden_layers": 1, "filename": "model.onnx"}
     decoder |= {"num_key_value_heads": 1, "head_size": 8}
-    for length, message in ((float("inf"), "context_length of inf"), (64, "is not UTF-8")):
+    for length, message in ((float("inf"), "context_length of Infinity"), (64, "is not UTF-8")):
         model = {"decoder": decoder, "context_length": length, "vocab_size": 8}
         (tmp_path / "genai_config.json").write_text(json.dumps({"model": model}))
         (tmp_path / "chat_template.jinja").write_bytes("Zoë".encode("cp1252"))

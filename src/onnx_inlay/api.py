@@ -33,10 +33,13 @@ from onnx_inlay.feeds.raw import RawFeed
 from onnx_inlay.feeds.variants import Dims
 from onnx_inlay.formats.source import StrPath
 from onnx_inlay.llm.companions import files_in, staged_folder
-from onnx_inlay.llm.config import Decoder, is_genai_folder, read_decoder
-from onnx_inlay.llm.folder import MODEL, compile_folder, static_jobs
+from onnx_inlay.llm.config import MODEL, Decoder, first_model, is_genai_folder, read_decoder
+from onnx_inlay.llm.folder import Folder, compile_folder, plan_folder
+from onnx_inlay.llm.precisions import IN_BLOCKS
+from onnx_inlay.llm.texts import text_files
+from onnx_inlay.llm.verifying import verify_folder
 from onnx_inlay.targets import target_named
-from onnx_inlay.targets.abilities import ServesChat, chips_of
+from onnx_inlay.targets.abilities import Loads, ServesChat, chips_of
 from onnx_inlay.targets.protocol import Target
 
 Quantize = Literal["auto", "w8a8", "w8a16", "w4a16"]
@@ -54,7 +57,7 @@ def plan(
     keep_idle: bool = False,
     rewrite: bool = True,
     const: Mapping[str, Any] | None = None,
-    attention: Literal["cpu", "npu"] = "cpu",
+    attention: Literal["cpu", "npu"] | None = None,
     speed: Literal["tune", "estimate", "off"] = "off",
     quantize: Quantize | None = None,
     up_to: UpTo | None = None,
@@ -86,27 +89,27 @@ def plan(
     _refuse_sharing_among_chips(target, False, model)
     demands = Checks(True, min_snr, metric=read_metric(metric), min_metric=min_metric)
     checks = demands if quantize else Checks()
-    for_a_file = dims or shapes or inputs or const or quantize or up_to or keep_output
+    for_a_file = dims or shapes or const or up_to or keep_output
     decoder = _decoder(model, context, prompt_chunk, for_a_file or interface.names or integer_io)
-    variants = (
-        []
-        if decoder
-        else read_jobs(
-            model,
-            dims,
-            shapes,
-            inputs,
-            const,
-            calibrates=bool(quantize),
-            up_to=up_to,
-            outputs=_listed(keep_output),
-            interface=interface,
-        )
+    request = Request(policy, checks)
+    if decoder:
+        folder = Folder(decoder, attention, text_files(inputs))
+        with open_devices(_for_weights(target, quantize), cache, timeout, 1) as devices:
+            return plan_folder(folder, request, devices, report)
+    variants = read_jobs(
+        model,
+        dims,
+        shapes,
+        inputs,
+        const,
+        calibrates=bool(quantize),
+        up_to=up_to,
+        outputs=_listed(keep_output),
+        interface=interface,
     )
-    with open_devices(target, cache, timeout, 1) as devices, devices.store.scratch() as scratch:
-        variants = static_jobs(decoder, scratch, devices, report) if decoder else variants
+    with open_devices(target, cache, timeout, 1) as devices:
         refuse_large_values(variants, devices.cpu)
-        return pipeline.plan(variants, Request(policy, checks), devices, report)
+        return pipeline.plan(variants, request, devices, report)
 
 
 def compile(
@@ -122,7 +125,7 @@ def compile(
     keep_idle: bool = False,
     rewrite: bool = True,
     const: Mapping[str, Any] | None = None,
-    attention: Literal["cpu", "npu"] = "cpu",
+    attention: Literal["cpu", "npu"] | None = None,
     speed: Literal["tune", "estimate", "off"] = "tune",
     quantize: Quantize | None = None,
     up_to: UpTo | None = None,
@@ -166,12 +169,14 @@ def compile(
             sizes for one variant each.
         shapes: Whole shapes by input, for dimensions that have no name.
         inputs: Feeds, or files or folders of them, to verify with. They also supply dimensions.
+            A genai folder takes text files.
         cpu: Globs of node names or op types to keep on the CPU.
         max_partitions: Keep only this many NPU partitions: those with the most compute.
         keep_idle: Keep NPU partitions that only move, cast or quantise data.
         rewrite: Give nodes an equivalent form where that keeps them on the NPU.
         const: Values for inputs that become constants. The artifact no longer takes them.
-        attention: Where GroupQueryAttention with a cache runs.
+        attention: Where GroupQueryAttention with a cache runs. By default that is the NPU for a
+            genai folder, and the CPU for a file.
         speed: "estimate" gives the NPU's estimated time, and "tune" also rewrites what is slow.
         quantize: Calibrate on `inputs`. "auto" is the fastest precision that is accurate enough.
         up_to: The most for a free dimension, or for the size that arises at a node. The artifact
@@ -227,18 +232,18 @@ def compile(
     if quantize and reference:
         raise InputError("with --quantize the model is its own reference. Drop --reference.")
     jobs = min(os.cpu_count() or 1, 4) if jobs is None else jobs
-    for_a_file = dims or shapes or inputs or const or quantize or up_to or keep_output or reference
+    for_a_file = dims or shapes or const or up_to or keep_output or reference
     for_its_edges = range or interface.names or integer_io
     if decoder := _decoder(model, context, prompt_chunk, for_a_file or for_its_edges):
-        first = Path(output, MODEL)
-        with protecting([*files_in(decoder), *metric_files(metric)]):
+        first, folder = Path(output, MODEL), Folder(decoder, attention, text_files(inputs))
+        with protecting([*files_in(decoder), *folder.texts, *metric_files(metric)]):
             check_outputs(first, graph)
             with (
-                open_devices(target, cache, timeout, jobs) as devices,
+                open_devices(_for_weights(target, quantize), cache, timeout, jobs) as devices,
                 staged_folder(decoder, first) as path,
             ):
                 request, to = Request(policy, checks, packaging), Destination(path, first, graph)
-                return compile_folder(decoder, request, to, devices, report)
+                return compile_folder(folder, request, to, devices, report)
 
     output = output_file(output)
     variants = read_jobs(
@@ -292,7 +297,19 @@ def verify(
     """
     if save_feeds and captured:
         raise InputError("--save-feeds comes before the device's run, and --captured after it.")
-    variants, report = stored_variants(Path(artifact)), progress or _silent
+    variants, report = stored_variants(first_model(Path(artifact))), progress or _silent
+    target = _target_of(variants[0])
+    if variants[0].plan.chat or is_genai_folder(Path(source)):
+        if reference or save_feeds or captured:
+            raise InputError(
+                "a genai folder is verified where it runs, so with no --reference, --save-feeds "
+                "or --captured."
+            )
+        checks = Checks(True, min_snr, metric=read_metric(metric), min_metric=min_metric)
+        with open_devices(target, cache, timeout, 1) as devices:
+            refuse_this_host(variants[0], target, devices)
+            texts = text_files(inputs)
+            return verify_folder(variants, Path(source), texts, checks, devices, report)
     first, folder = variants[0], Path(captured or "")
     saved = saved_feeds(folder, variants) if captured else []
     if captured:
@@ -305,8 +322,7 @@ def verify(
     checks = Checks(
         True, min_snr, original=original, metric=read_metric(metric), min_metric=min_metric
     )
-    manifest, found = first.manifest, {}
-    target = target_named(manifest.target, ",".join(manifest.socs), manifest.options)
+    found = {}
     with open_devices(target, cache, timeout, 1) as devices:
         if not (save_feeds or captured):
             refuse_this_host(first, target, devices)
@@ -326,6 +342,11 @@ def verify(
     return combined(found)
 
 
+def _target_of(variant: Stored) -> Loads:
+    manifest = variant.manifest
+    return target_named(manifest.target, ",".join(manifest.socs), manifest.options)
+
+
 def _job_for(variant: Stored, source: StrPath, feeds: Iterable[RawFeed]) -> Job:
     inputs = [feed.inputs for feed in feeds]
     return read_jobs_of([(variant.source, variant.plan)], source, inputs)[0][1]
@@ -341,8 +362,8 @@ def _refuse_sharing_among_chips(target: Target, share_weights: bool, model: StrP
         )
     if is_genai_folder(Path(model)):
         raise InputError(
-            "a genai folder is compiled for one chip, since its passes share their weights and the "
-            "plugin cannot do that for several. Compile it for each chip apart."
+            "a genai folder is compiled for one chip, as its pieces are tuned and checked on the "
+            "emulator, which plays one. Compile it for each chip apart."
         )
 
 
@@ -358,18 +379,24 @@ def _decoder(
         return None
     if for_a_file:
         raise InputError(
-            "a genai folder takes --context and --prompt-chunk, and no --dim, --shape, --inputs, "
-            "--const, --quantize, --up-to, --keep-output, --range, --reference, --image, "
+            "a genai folder takes --context and --prompt-chunk, and no --dim, --shape, "
+            "--const, --up-to, --keep-output, --range, --reference, --image, "
             "--channels-last or --integer-io."
         )
     return read_decoder(Path(model), context, chunk)
 
 
-def _placing_attention(target: Target, attention: str) -> Target:
-    if attention not in ("cpu", "npu"):
+def _placing_attention(target: Target, attention: str | None) -> Target:
+    if attention not in (None, "cpu", "npu"):
         raise InputError(f"--attention is {attention!r}. Give cpu or npu.")
     if attention == "npu" and isinstance(target, ServesChat):
         return target.with_attention()
+    return target
+
+
+def _for_weights(target: Target, quantize: str | None) -> Target:
+    if quantize in IN_BLOCKS and isinstance(target, ServesChat):
+        return target.with_blocked_weights()
     return target
 
 

@@ -58,3 +58,21 @@ class WrongWhenWhole(inlay.Qnn):
         outputs = super().run(model, feeds)
         is_artifact = model.name == "model.onnx"
         return [{k: -v for k, v in out.items()} for out in outputs] if is_artifact else outputs
+
+
+class WrongKernel(inlay.Qnn):
+    """It builds one op as another."""
+
+    def __init__(self, op_type, wrong_op_type):
+        super().__init__("SM8750")
+        self._swap = {op_type: wrong_op_type}
+
+    @property
+    def cache_key(self):
+        return super().cache_key + repr(self._swap)
+
+    def build(self, piece, output):
+        model = schema.parse(piece.model)
+        for node in model.graph.node:
+            node.op_type = self._swap.get(node.op_type, node.op_type)
+        return super().build(piece._replace(model=model.SerializeToString()), output)

@@ -7,6 +7,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self, cast
 
+from onnx_inlay.artifact.chat import Chat
 from onnx_inlay.artifact.interface import Interface, InterfaceAdvice
 from onnx_inlay.artifact.records import read_record
 from onnx_inlay.artifact.tradeoffs import Measured, Precision, Speed
@@ -313,6 +314,8 @@ class Plan:
     interface: Interface | None = None
     """What the artifact takes and gives. None before 0.5."""
     interface_advice: list[InterfaceAdvice] = field(default_factory=list)
+    chat: Chat | None = None
+    """Only for a genai folder. The rest of the plan is then for one of its passes."""
     npu_share: float = field(init=False)
     """Of the estimated compute, from 0 to 1."""
 

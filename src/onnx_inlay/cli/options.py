@@ -188,8 +188,7 @@ def planning(command: _Command) -> _Command:
         click.option(
             "--attention",
             type=click.Choice(["cpu", "npu"]),
-            default="cpu",
-            help="Where GroupQueryAttention with a cache runs. Default: cpu.",
+            help="Where GroupQueryAttention runs. Default: npu for a genai folder, or else cpu.",
         ),
         min_snr,
         metric,

@@ -44,8 +44,10 @@ def verify(artifact: Path, source: Path, html: Path | None, as_json: bool, **key
 
     Example: inlay verify out/model.onnx --source model.onnx --inputs sample.npz
     """
+    from onnx_inlay.llm.config import first_model
     from onnx_inlay.report.text import verification
 
+    artifact = first_model(artifact)
     if html:
         _refuse_an_input(html, artifact, source, keywords)
     if keywords["captured"] and keywords["inputs"]:
@@ -70,9 +72,11 @@ def _refuse_an_input(html: Path, artifact: Path, source: Path, keywords: dict[st
     from onnx_inlay.feeds.given import paths_in
     from onnx_inlay.feeds.raw import files_in
     from onnx_inlay.formats.source import Source
+    from onnx_inlay.llm.config import first_model
 
-    models = filter(None, [artifact, source, keywords["reference"]])
+    models = filter(None, [artifact, first_model(source), keywords["reference"]])
     read = [file for model in models for file in files_of(Source.from_file(model))]
+    read += [*source.iterdir(), *artifact.parent.glob("*.json")] if source.is_dir() else []
     read += [*paths_in(keywords["inputs"]), *metric_files(keywords["metric"])]
     for folder in filter(None, [keywords["captured"], keywords["save_feeds"]]):
         read += files_in(folder)

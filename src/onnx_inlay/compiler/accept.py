@@ -11,7 +11,7 @@ import numpy as np
 
 from onnx_inlay.artifact.interface import Conversion
 from onnx_inlay.artifact.manifest import manifest_of
-from onnx_inlay.artifact.plan import Decoding, Plan, Verification
+from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.compiler.compare import silence
 from onnx_inlay.compiler.compare.end_to_end import EndToEnd
 from onnx_inlay.compiler.compare.judge import Verdict
@@ -54,27 +54,10 @@ class Exam:
     """None if nothing can be compared. The files must still load, if this host can run them."""
     stand_in: Sequence[Feed] | None = None
     """Outputs that are judged in place of theirs, in which case they are only loaded."""
-    searched: Sequence[Feed] | None = None
-    """The outputs that the search saw."""
-    decoding: Decoding | None = None
     captured: Sequence[Feed] | None = None
     """What they gave on a device, in which case nothing runs here."""
     runs_afresh: bool = False
     """Even if the same bytes have run on the same feeds before."""
-
-
-class Finishing:
-    """What a kind of model adds between packaging and acceptance. Most add nothing."""
-
-    def edit(self, paths: Sequence[Path]) -> None:
-        """Change the staged files."""
-
-    def exams(self, exams: Sequence[Exam], paths: Sequence[Path]) -> Sequence[Exam]:
-        """Give what the changed files are held to."""
-        return exams
-
-
-AS_PACKAGED = Finishing()
 
 
 def accept(path: Path, exam: Exam, devices: Devices, progress: Progress) -> Verification:
@@ -86,7 +69,6 @@ def accept(path: Path, exam: Exam, devices: Devices, progress: Progress) -> Veri
     if not isinstance(outputs, ChildError):
         outputs = exam.stand_in or outputs
     found = status(evidence(exam, outputs, devices), exam.checks.demands)
-    found = replace(found, decoding=exam.decoding)
     if exam.checks.original and exam.end and not isinstance(outputs, ChildError):
         compared = exam.job, exam.checks.original, exam.end, outputs
         return with_quantisation_loss(found, *compared, devices.cpu)

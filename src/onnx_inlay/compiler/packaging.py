@@ -37,7 +37,7 @@ def package(
         if packaging.share_weights and any(part.built for part in parts):
             progress("building the variants over one set of weights", 0, 1)
             inputs = [each.evaluation.inputs if each.exam.end else None for each in variants]
-            parts = share_weights(parts, inputs, scratch, devices)
+            parts = share_weights(parts, inputs, packaging.sharing, scratch, devices)
         return assemble(parts, devices, packaging)
 
 

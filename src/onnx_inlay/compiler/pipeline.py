@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from onnx_inlay.artifact.overwriting import check_variants
 from onnx_inlay.artifact.plan import Plan, Verification
-from onnx_inlay.compiler.accept import AS_PACKAGED, Finishing, accept, require, with_verification
+from onnx_inlay.compiler.accept import accept, require, with_verification
 from onnx_inlay.compiler.advice.adviser import advise
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.packaging import listed, package, save_graphs, store_plans, variant_paths
@@ -46,7 +46,6 @@ def compile(
     to: Destination,
     devices: Devices,
     progress: Progress,
-    finishing: Finishing = AS_PACKAGED,
 ) -> list[Plan]:
     """Write every variant with its plan, or raise if one misses its marks."""
     assert request.packaging is not None
@@ -63,14 +62,12 @@ def compile(
     # The emulator cannot load shared weights, so files without them stand in.
     unshared = replace(request.packaging, share_weights=False)
     notes = package(variants, paths, unshared, devices, progress)
-    finishing.edit(paths)
-    exams = finishing.exams([each.exam for each in variants], paths)
+    exams = [each.exam for each in variants]
     found = [accept(*each, devices, progress) for each in zip(paths, exams, strict=True)]
     for verification in found:
         require(verification, request, jobs[0].source.name)
     if request.packaging != unshared:
         notes = package(variants, paths, request.packaging, devices, progress)
-        finishing.edit(paths)
 
     return _finished(variants, found, notes, paths, graphs)
 

@@ -114,11 +114,11 @@ def _exam(best: Evaluation, end: EndToEnd | None) -> Exam:
     )
     if (packaging := evaluator.request.packaging) and packaging.share_weights and best.built:
         findings = replace(findings, caveats=[_NOT_RELOADED])
-    exam = replace(exam, searched=None if isinstance(best.outputs, ChildError) else best.outputs)
     if not best.emulation.skips_the_whole:
         return replace(exam, findings=findings)
     findings = replace(findings, caveats=[*findings.caveats, _BY_BLOCKS])
-    return replace(exam, findings=findings, stand_in=exam.searched)
+    simulated = None if isinstance(best.outputs, ChildError) else best.outputs
+    return replace(exam, findings=findings, stand_in=simulated)
 
 
 def _outcome(best: Evaluation, is_compared: bool) -> Outcome:

@@ -88,6 +88,8 @@ class Packaging:
     embed: bool = False
     name: str = "model.onnx"
     """Of the first variant's file. Side files are named after it."""
+    sharing: Sequence[int] = ()
+    """A number for each variant, if only those with the same one have weights in common."""
 
     def __post_init__(self) -> None:
         if self.share_weights and self.embed:

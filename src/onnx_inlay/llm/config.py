@@ -1,9 +1,8 @@
-"""Read a folder's `genai_config.json`, and write the one for the compiled folder."""
+"""Read a folder's `genai_config.json`."""
 
-import copy
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,12 @@ from onnx_inlay.feeds.limits import (
 )
 
 FILE = "genai_config.json"
-LAST_POSITION, CONTEXT = "past_seq_len", "total_seq_len"
-"""Inputs that genai fills when it slides a window over a prompt."""
+MODEL = "model.onnx"
+"""The first model of a compiled folder, which lists the others."""
 _USUAL_CONTEXT, _USUAL_CHUNK = 1024, 32
 _FLOAT_BITS = 32
+_MOST_LAYERS = 1024
+_DECODER = "model.decoder"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,105 +37,121 @@ class Decoder:
     """The output that holds each cache input's next value."""
     cache_shape: tuple[int, int, int, int]
     chunk: int
-    counter: Mapping[str, str]
-    """One more layer of cache, in which the compiled models keep the number of tokens."""
+    counter: tuple[str, str]
+    """The input and the output of one more cache, which holds the number of tokens."""
 
     @property
     def context(self) -> int:
         return self.cache_shape[2]
+
+    @property
+    def mask(self) -> str:
+        return self.inputs["attention_mask"]
+
+    @property
+    def positions(self) -> str:
+        return self.inputs["position_ids"]
+
+
+class _Settings:
+    """A config's values by their dotted keys. An error names the key."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self.all = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{path} is not JSON: {error}. Correct it.") from None
+
+    def section(self, key: str) -> dict[str, Any]:
+        found = self._get(key, {})
+        self._require(key, isinstance(found, dict), "an object")
+        return dict(found)
+
+    def count(self, key: str, most: float = math.inf) -> int:
+        found = self._get(key)
+        is_whole = isinstance(found, int) or (isinstance(found, float) and found.is_integer())
+        ceiling = f" to {most:,}" if most < math.inf else ""
+        self._require(key, is_whole and 1 <= found <= most, f"a whole number from 1{ceiling}")
+        return int(found)
+
+    def name(self, key: str, usual: str | None = None) -> str:
+        found = self._get(key, usual)
+        self._require(key, isinstance(found, str), "a name")
+        return str(found)
+
+    def numbered(self, key: str, usual: str, count: int) -> list[str]:
+        pattern = self.name(key, usual)
+        self._require(key, pattern.count("%") == pattern.count("%d") == 1, "a name with one %d")
+        return [pattern % number for number in range(count)]
+
+    def check_ids(self, key: str) -> None:
+        found = self._get(key, [])
+        ids = found if isinstance(found, list) else [found]
+        self._require(key, all(isinstance(each, int) for each in ids), "a token's id")
+
+    def _get(self, key: str, usual: object = None) -> Any:
+        found, parts = self.all, key.split(".")
+        for depth, part in enumerate(parts, 1):
+            if isinstance(found, dict) and part in found:
+                found = found[part]
+            elif usual is not None:
+                return usual
+            else:
+                missing = ".".join(parts[:depth])
+                raise ModelError(
+                    f"{self._path} lacks {missing}. Add it, or build the folder again."
+                )
+        return found
+
+    def _require(self, key: str, is_right: bool, wanted: str) -> None:
+        if not is_right:
+            given = json.dumps(self._get(key))[:60]
+            raise ModelError(f"{self._path} has a {key} of {given}. Give it {wanted}.")
 
 
 def is_genai_folder(path: Path) -> bool:
     return (path / FILE).is_file()
 
 
+def first_model(artifact: Path) -> Path:
+    """Give the file that holds the plan, where an artifact may be a folder."""
+    return artifact / MODEL if is_genai_folder(artifact) else artifact
+
+
 def read_decoder(folder: Path, context: int | None, chunk: int | None) -> Decoder:
-    try:
-        config = json.loads((folder / FILE).read_bytes())
-        model, decoder = config["model"], config["model"]["decoder"]
-        if "pipeline" in decoder or {"encoder", "vision", "speech"} & model.keys():
-            raise ModelError(
-                f"{folder} holds several models, or is compiled already. "
-                "Give a folder with one decoder, as genai's model builder writes it."
-            )
-        inputs, outputs = decoder["inputs"], decoder["outputs"]
-        count = decoder["num_hidden_layers"]
-        caches, counter = _caches(decoder, range(count)), _caches(decoder, [count])
-        if not math.isfinite(longest := model["context_length"]):
-            raise ModelError(
-                f"{folder / FILE} has a context_length of {longest}. Give it a number."
-            )
-        context, chunk = _lengths(int(longest), context, chunk)
-        shape = 1, int(decoder["num_key_value_heads"]), context, int(decoder["head_size"])
-        vocabulary = int(model["vocab_size"])
-        check_value_size(f"with --context {context}, each cache", shape, _FLOAT_BITS)
-        check_value_size(
-            f"with --prompt-chunk {chunk}, the output", (1, chunk, vocabulary), _FLOAT_BITS
-        )
-        place = folder, config, folder / decoder["filename"], vocabulary
-        return Decoder(*place, inputs, outputs, caches, shape, chunk, counter)
-    except InputError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+    settings = _Settings(folder / FILE)
+    parts = {*settings.section("model"), *settings.section(_DECODER)}
+    if parts & {"pipeline", "encoder", "vision", "speech"}:
         raise ModelError(
-            f"{folder / FILE} is not a decoder's configuration ({error!r}). Build the folder again."
-        ) from None
+            f"{folder} holds several models, or is compiled already. "
+            "Give a folder with one decoder, as genai's model builder writes it."
+        )
+    settings.section("search")
+    for kind in ("bos", "eos", "pad"):
+        settings.check_ids(f"model.{kind}_token_id")
+    model = folder / settings.name(f"{_DECODER}.filename")
+    vocabulary = settings.count("model.vocab_size")
+    context, chunk = _lengths(settings.count("model.context_length"), context, chunk)
+    heads, size = (settings.count(f"{_DECODER}.{k}") for k in ("num_key_value_heads", "head_size"))
+    shape = 1, heads, context, size
+    check_value_size(f"with --context {context}, each cache", shape, _FLOAT_BITS)
+    check_value_size(f"with --prompt-chunk {chunk}, the output", (chunk, vocabulary), _FLOAT_BITS)
+
+    roles = "input_ids", "attention_mask", "position_ids"
+    inputs = {role: settings.name(f"{_DECODER}.inputs.{role}", role) for role in roles}
+    outputs = {"logits": settings.name(f"{_DECODER}.outputs.logits", "logits")}
+    count = settings.count(f"{_DECODER}.num_hidden_layers", _MOST_LAYERS)
+    *keys, counter = _caches(settings, "key", count + 1)
+    caches = dict(keys + _caches(settings, "value", count))
+    described = folder, settings.all, model, vocabulary
+    return Decoder(*described, inputs, outputs, caches, shape, chunk, counter)
 
 
-def compiled_config(
-    decoder: Decoder, files: Sequence[str], provider: Mapping[str, Any], padding: int
-) -> dict[str, Any]:
-    """A pipeline of the prompt's model and the step's, with a window sliding over the prompt."""
-    config = copy.deepcopy(decoder.config)
-    model, section = config["model"], config["model"]["decoder"]
-    model |= {
-        "type": "decoder-pipeline",
-        "context_length": decoder.context,
-        "pad_token_id": padding,
-    }
-    config.setdefault("search", {}).update(
-        max_length=decoder.context, past_present_share_buffer=True
-    )
-    config["search"].pop("chunk_size", None)
-    del section["filename"]
-    section["num_hidden_layers"] += 1
-    names = {
-        role: name
-        for role, name in decoder.inputs.items()
-        if role not in ("attention_mask", "position_ids")
-    }
-    section["inputs"] = names | {
-        "past_sequence_length": LAST_POSITION,
-        "total_sequence_length": CONTEXT,
-    }
-    section["session_options"] = {
-        "log_id": "onnxruntime-genai",
-        "provider_options": [provider] if provider else [],
-    }
-    section["sliding_window"] = {
-        "window_size": decoder.chunk,
-        "alignment": "left",
-        "slide_key_value_cache": False,
-        "slide_inputs": True,
-    }
-    caches = {**decoder.caches, **decoder.counter}
-    ends = {
-        "inputs": [decoder.inputs["input_ids"], LAST_POSITION, CONTEXT, *caches],
-        "outputs": [decoder.outputs["logits"], *caches.values()],
-    }
-    prompt = {"filename": files[0], **ends, "run_on_token_gen": False}
-    step = {"filename": files[1], **ends, "run_on_prompt": False}
-    section["pipeline"] = [{"prompt": prompt, "step": step}]
-    return config
-
-
-def _caches(decoder: Mapping[str, Any], layers: Iterable[int]) -> dict[str, str]:
-    inputs, outputs = decoder["inputs"], decoder["outputs"]
-    return {
-        inputs[f"past_{kind}_names"] % layer: outputs[f"present_{kind}_names"] % layer
-        for layer in layers
-        for kind in ("key", "value")
-    }
+def _caches(settings: _Settings, kind: str, count: int) -> list[tuple[str, str]]:
+    pasts = f"{_DECODER}.inputs.past_{kind}_names", f"past_key_values.%d.{kind}"
+    presents = f"{_DECODER}.outputs.present_{kind}_names", f"present.%d.{kind}"
+    return list(zip(*(settings.numbered(*each, count) for each in (pasts, presents)), strict=True))
 
 
 def _lengths(longest: int, context: int | None, chunk: int | None) -> tuple[int, int]:

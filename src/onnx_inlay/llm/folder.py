@@ -1,127 +1,191 @@
-"""Compile a genai folder: one variant for a chunk of the prompt, and one for a step."""
+"""Compile a genai folder.
 
-import json
-from collections.abc import Sequence
+    read -> choose a precision -> lay out -> place each file -> package -> examine -> accept
+
+Each file goes through the compiler's own pipeline. Only one of them is in memory at a time.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from onnx_inlay.artifact.plan import Decoding, Plan
-from onnx_inlay.compiler import pipeline
-from onnx_inlay.compiler.accept import Exam, Finishing
-from onnx_inlay.compiler.compare import metrics
-from onnx_inlay.compiler.compare.judge import Verdict
-from onnx_inlay.compiler.compare.marks import USABLE
-from onnx_inlay.compiler.compare.metrics import Score
-from onnx_inlay.compiler.execution import runs
+from onnx_inlay.artifact.overwriting import check_variants
+from onnx_inlay.artifact.plan import Plan, Verification
+from onnx_inlay.compiler import forecast
+from onnx_inlay.compiler.accept import accept, require
+from onnx_inlay.compiler.compare.status import Evidence, status
+from onnx_inlay.compiler.emit.assembly import store_plan
 from onnx_inlay.compiler.execution.devices import Devices, Progress
-from onnx_inlay.compiler.jobs import read_jobs
+from onnx_inlay.compiler.packaging import package, save_graphs
 from onnx_inlay.compiler.pipeline import Destination
-from onnx_inlay.compiler.request import Job, Request
-from onnx_inlay.errors import ModelError, TargetError, VerificationError
+from onnx_inlay.compiler.placing import Variant
+from onnx_inlay.compiler.recipe import FLOAT
+from onnx_inlay.compiler.request import Request
+from onnx_inlay.errors import ModelError, TargetError
 from onnx_inlay.isolation import ChildError
-from onnx_inlay.llm import config, decoding, tokens
+from onnx_inlay.llm import layout, precisions, summary
+from onnx_inlay.llm.compiled_config import write_config
 from onnx_inlay.llm.config import Decoder
-from onnx_inlay.llm.static_model import TOKENS, write_static
-from onnx_inlay.llm.true_length import count_tokens
+from onnx_inlay.llm.conversation import Model
+from onnx_inlay.llm.designing import first_design
+from onnx_inlay.llm.examining import Examined, examine, wrong_layers
+from onnx_inlay.llm.judge import Judge
+from onnx_inlay.llm.layout import File
+from onnx_inlay.llm.placing import Placer
+from onnx_inlay.llm.precisions import Candidate
+from onnx_inlay.llm.texts import read_texts
 from onnx_inlay.ort.errors import plain_message
-from onnx_inlay.ort.sessions import Feed
 from onnx_inlay.targets.abilities import ServesChat
 
-MODEL = "model.onnx"
-_DECODING = "logits while decoding"
+_STAND_INS = "the emulator cannot load shared weights, so the same models without them stood in"
 
 
-def static_jobs(decoder: Decoder, scratch: Path, devices: Devices, progress: Progress) -> list[Job]:
-    progress("running a real prompt on the CPU", 0, 1)
-    write_static(decoder, static := scratch / MODEL)
-    try:
-        feeds = devices.cpu.call(decoding.sample_feeds, decoder, static, tokens.sample_ids(decoder))
-    except ChildError as error:
-        raise ModelError(
-            f"{decoder.model} does not run with a cache of {decoder.context} tokens: "
-            f"{plain_message(error)}. Build it with genai's model builder, with `-e cpu`."
-        ) from None
-    jobs = read_jobs(static, {TOKENS: [decoder.chunk, 1]}, None, feeds)
-    return [
-        replace(job, feed_labels=["a real text at an early and a late position"]) for job in jobs
-    ]
+class Folder(NamedTuple):
+    """A source folder, and the caller's say in what is made of it."""
+
+    decoder: Decoder
+    attention: str | None
+    texts: Sequence[Path]
+
+
+class _Chosen(NamedTuple):
+    tried: list[Candidate]
+    placer: Placer
+    files: list[File]
+    notes: list[str]
+
+
+def plan_folder(folder: Folder, request: Request, devices: Devices, progress: Progress) -> Plan:
+    """Give the plan for a chunk of a prompt. Nothing is built."""
+    with _chosen(folder, request, devices, progress) as chosen:
+        passes = _plans(chosen, {file: chosen.placer.placed(file) for file in chosen.files})
+        best = chosen.tried[-1]
+        quality = best.judge.quality(best.simulation.whole) if request.checks.verify else None
+        return summary.completed(passes, {}, quality=quality)["prompt"]
 
 
 def compile_folder(
-    decoder: Decoder, request: Request, to: Destination, devices: Devices, progress: Progress
+    folder: Folder, request: Request, to: Destination, devices: Devices, progress: Progress
 ) -> Plan:
-    """Write both models and the config."""
+    """Write every model and the config, or raise if they miss their marks."""
     if not isinstance(target := devices.npu.target, ServesChat):
         raise TargetError(f"the {target.name} target takes no genai folder. Give its model.")
-    padding = tokens.padding_id(decoder)
+    assert request.packaging is not None
+    with _chosen(folder, request, devices, progress) as chosen:
+        paths = {file: file.beside(to.staged) for file in chosen.files}
+        graphs = [file.beside(to.graph) for file in paths] if to.graph else []
+        check_variants([file.beside(to.output) for file in paths], graphs)
+
+        variants, examined = _built(chosen, paths)
+        passes = _plans(chosen, variants)
+        request.checks.require_share(passes["prompt"])
+        found = _accepted(variants, paths, examined, request, devices, progress)
+        require(found, request, str(folder.decoder.folder))
+
+        if request.packaging.share_weights:
+            shared = replace(request.packaging, sharing=[file.layers.stop for file in paths])
+            package([*variants.values()], [*paths.values()], shared, devices, progress)
+        save_graphs([*variants.values()], graphs)
+    passes = summary.completed(passes, paths, found, examined.quality)
+    for file, path in paths.items():
+        store_plan(path, passes.get(file.kind, passes["prompt"]))
+    write_config(folder.decoder, paths, target.genai_provider(), chosen.tried[-1].design.padding)
+    return passes["prompt"]
+
+
+@contextlib.contextmanager
+def _chosen(
+    folder: Folder, request: Request, devices: Devices, progress: Progress
+) -> Iterator[_Chosen]:
+    """Decide all that takes no build. A quantised model that must fail, fails here."""
+    design, notes = first_design(folder.decoder, folder.attention, request.policy.pins)
+    texts = read_texts(folder.decoder, folder.texts, design.padding)
+    judge = Judge(folder.decoder, texts, request.checks, devices, progress)
+    devices.npu.refuse_another_chip()
+    if request.builds:
+        network = design.network
+        in_blocks = request.policy.quantize in precisions.IN_BLOCKS
+        weights = sum(map(network.weight_count, network.stages))
+        forecast.announce_decoder(weights, rounds_in_blocks=in_blocks)
     with devices.store.scratch() as scratch:
-        jobs = static_jobs(decoder, scratch, devices, progress)
-        finishing = _Chat(decoder, scratch / MODEL, padding, devices, progress)
-        plan, *_ = pipeline.compile(jobs, request, to, devices, progress, finishing)
-    files = [str(variant.file) for variant in plan.variants]
-    provider = target.genai_provider() if plan.npu_partitions else {}
-    written = json.dumps(config.compiled_config(decoder, files, provider, padding), indent=4)
-    to.staged.with_name(config.FILE).write_text(written + "\n", encoding="utf-8")
-    return plan
-
-
-class _Chat(Finishing):
-    """Both models come to count their tokens, and must then decode a text as the source does."""
-
-    def __init__(
-        self, decoder: Decoder, static: Path, padding: int, devices: Devices, progress: Progress
-    ) -> None:
-        self._decoder, self._static, self._padding = decoder, static, padding
-        self._devices, self._progress = devices, progress
-
-    def edit(self, paths: Sequence[Path]) -> None:
-        for path, length in zip(paths, (self._decoder.chunk, 1), strict=True):
-            count_tokens(self._decoder, path, length, self._padding)
-
-    def exams(self, exams: Sequence[Exam], paths: Sequence[Path]) -> Sequence[Exam]:
-        """The search's own runs stand for the single passes, since decoding repeats them."""
-        if not all(exam.end for exam in exams):
-            return exams
-        verdict, summary = self._decoded(paths, exams)
-        return [
-            replace(
-                exam,
-                findings=replace(exam.findings, verdicts={_DECODING: verdict}),
-                stand_in=exam.searched,
-                decoding=summary,
-            )
-            for exam in exams
-        ]
-
-    def _decoded(self, paths: Sequence[Path], exams: Sequence[Exam]) -> tuple[Verdict, Decoding]:
-        decoder, (store, cpu, npu) = self._decoder, self._devices
-        ids, target = tokens.sample_ids(decoder), npu.target if exams[0].on_npu else None
-        arguments = decoder, self._static, paths, target, ids
-        decode = partial(npu.call_afresh, decoding.compiled_logits, *arguments)
-        content = [*(runs.artifact_digest(path, store) for path in paths), repr(ids)]
-        seconds = sum(2 * exam.emulation.seconds for exam in exams)
         try:
-            progress = partial(self._progress, "decoding with the compiled models")
-            actual = npu.waiting(partial(npu.once, decode, *content), seconds, progress)
-            expected = cpu.call(decoding.source_logits, decoder, ids, True)
-            score = _worst(expected, actual)
-            is_fair = USABLE.met_by(score) or USABLE.met_by(
-                _worst(cpu.call(decoding.source_logits, decoder, ids, False), actual)
-            )
+            tried = precisions.candidates(design, request, judge, scratch)
+            best = tried[-1]
+            simulated = best.simulated if request.checks.verify else None
         except ChildError as error:
-            raise VerificationError(
-                f"each model works, but decoding does not: {plain_message(error)}. "
-                "Try --attention cpu."
+            raise ModelError(
+                f"{folder.decoder.model} does not run on the CPU: {plain_message(error)}. "
+                "Build it with genai's model builder, with `-e cpu`."
             ) from None
-        pairs = ((a["logits"], b["logits"]) for a, b in zip(expected, actual, strict=True))
-        same = np.concatenate([a.argmax(-1) == b.argmax(-1) for a, b in pairs])
-        summary = Decoding(len(same), int(same.sum()), round(score.overall, 1))
-        return Verdict("clean" if is_fair else "rounding", score), summary
+        if request.builds and simulated and best.name != FLOAT and not best.passes:
+            require(status(simulated, request.checks.demands), request, str(folder.decoder.folder))
+        placer = Placer(best, request)
+        forms = placer.fastest_form("prompt"), placer.fastest_form("step")
+        yield _Chosen(tried, placer, layout.files(design.network, *forms), notes + texts.notes)
 
 
-def _worst(expected: Sequence[Feed], actual: Sequence[Feed]) -> Score:
-    pairs = ((a["logits"], b["logits"]) for a, b in zip(expected, actual, strict=True))
-    return Score(overall=min(metrics.numbers(a, b, 1, np.inf).overall for a, b in pairs))
+def _built(chosen: _Chosen, paths: Mapping[File, Path]) -> tuple[dict[File, Variant], Examined]:
+    """Package the files and examine them. Only if that shows a fault is each one searched."""
+    placer, best = chosen.placer, chosen.tried[-1]
+    devices, progress, request = best.simulation.devices, best.simulation.progress, placer.request
+    assert request.packaging is not None
+    unshared = replace(request.packaging, share_weights=False)
+
+    def packaged(*, searches: bool) -> dict[File, Variant]:
+        variants: dict[File, Variant] = {}
+        for file in paths:
+            progress("building", len(variants), len(paths))
+            variants[file] = placer.placed(file, searches=searches)
+        package([*variants.values()], [*paths.values()], unshared, devices, progress)
+        return variants
+
+    def attempt(*, searches: bool) -> tuple[dict[File, Variant], Examined]:
+        variants = packaged(searches=searches)
+        real = {
+            file.label: Model(paths[file], "npu" if each.plan.npu_partitions else "cpu")
+            for file, each in variants.items()
+        }
+        return variants, examine(best, variants, real, was_searched=searches)
+
+    if not request.checks.verify:
+        return packaged(searches=False), Examined(Evidence(unchecked="--no-verify"))
+    if (host := devices.npu.host()) == "compile-only":
+        unchecked = "this host can compile for the NPU, but not run the result"
+        simulated = best.judge.quality(best.simulation.whole)
+        return packaged(searches=False), Examined(Evidence(host, unchecked=unchecked), simulated)
+    if best.passes and not any(wrong_layers(placer, chosen.files)):
+        variants, examined = attempt(searches=False)
+        if not (examined.evidence.wrong_parts or examined.evidence.failure):
+            return variants, examined
+    return attempt(searches=True)
+
+
+def _accepted(
+    variants: Mapping[File, Variant],
+    paths: Mapping[File, Path],
+    examined: Examined,
+    request: Request,
+    devices: Devices,
+    progress: Progress,
+) -> Verification:
+    """Each file must load, and is held to what was found of them all."""
+    findings, results = examined.evidence, []
+    if request.packaging and request.packaging.share_weights:
+        findings = replace(findings, caveats=[*findings.caveats, _STAND_INS])
+    for file, variant in variants.items():
+        exam = replace(variant.exam, checks=request.checks, findings=findings, end=None)
+        results.append(accept(paths[file], exam, devices, progress))
+    found = next((each for each in results if each.status == "failed"), results[0])
+    effort = None if findings.unchecked else request.checks.effort
+    return replace(found, decoding=examined.decoding, effort=effort)
+
+
+def _plans(chosen: _Chosen, variants: Mapping[File, Variant]) -> dict[str, Plan]:
+    best, request = chosen.tried[-1], chosen.placer.request
+    asked = request.policy.quantize
+    precision = precisions.report(chosen.tried, asked, request.checks) if asked else None
+    plans = {file: variant.plan for file, variant in variants.items()}
+    target = best.simulation.devices.npu.target
+    return summary.plans_by_pass(best.design, plans, target, precision, chosen.notes)

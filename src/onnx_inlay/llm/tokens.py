@@ -1,25 +1,24 @@
-"""What the folder's tokenizer says: a real text's ids, and an id that no prompt will hold."""
+"""What the folder's tokenizer says: a text's ids, and an id that no prompt will hold."""
 
 import json
-from itertools import cycle, islice
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from onnx_inlay.errors import ModelError
 from onnx_inlay.llm.config import Decoder
 
-_TEXT = (
-    "The river rises in the hills to the north of the town, and for most of the year it is no more "
-    "than a stream that children can cross on stones. In spring the snow melts, and within a week "
-    "the water covers the meadows on both sides. The farmers do not mind, because the mud that it "
-    "leaves behind is the reason why their fields are the best in the valley. "
-)
+
+def encoded(decoder: Decoder, texts: Iterable[str]) -> list[list[int]]:
+    tokenizer = _tokenizer(decoder)
+    return [[each % decoder.vocabulary for each in tokenizer.encode(text).ids] for text in texts]
 
 
-def sample_ids(decoder: Decoder) -> list[int]:
-    """As many as the context holds."""
-    ids = _tokenizer(decoder).encode(_TEXT).ids
-    return [token % decoder.vocabulary for token in islice(cycle(ids), decoder.context)]
+def template_ids(decoder: Decoder) -> list[int]:
+    """List the added tokens with which the chat template marks turns."""
+    template = _template_text(decoder.folder)
+    added = _json(decoder.folder / "tokenizer.json").get("added_tokens", ())
+    return [each["id"] % decoder.vocabulary for each in added if each["content"] in template]
 
 
 def padding_id(decoder: Decoder) -> int:

@@ -5,7 +5,7 @@ from collections import Counter
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from onnx_inlay.artifact.plan import Node, Plan
-from onnx_inlay.report import chips, interface, phrases, precisions
+from onnx_inlay.report import chat, chips, interface, phrases, precisions
 from onnx_inlay.report.terminal import printable
 
 
@@ -21,6 +21,7 @@ def page(plan: Plan) -> str:
     macs = [partition.macs for partition in plan.partitions]
     return templates.get_template("page.html").render(
         plan=plan,
+        chat=chat,
         chips=chips,
         interface=interface,
         phrases=phrases,

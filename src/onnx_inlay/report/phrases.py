@@ -128,7 +128,7 @@ def _slight_partitions(plan: Plan) -> tuple[int, str]:
 
 def speed(plan: Plan) -> list[str]:
     """The estimate, and what it leaves out."""
-    if not (plan.npu_partitions and (found := plan.speed)):
+    if plan.chat or not (plan.npu_partitions and (found := plan.speed)):
         return []
     figure = f"{found.estimate_us:,} us on {found.reference_chip}"
     opening = f"Estimated NPU time: {figure}, by Qualcomm's model. {plan.target.soc} has no figure."

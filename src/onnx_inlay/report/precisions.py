@@ -20,7 +20,7 @@ class Point(NamedTuple):
 
 
 def sentences(plan: Plan) -> list[str]:
-    if (found := plan.precision) is None:
+    if (found := plan.precision) is None or plan.chat:
         return []
     said = [_choice(found)]
     said += (

@@ -9,7 +9,7 @@ from typing import TypeVar
 from onnx_inlay.artifact.plan import Node, Plan, Verification
 from onnx_inlay.artifact.tradeoffs import Precision
 from onnx_inlay.errors import InputError
-from onnx_inlay.report import chips, interface, phrases, precisions
+from onnx_inlay.report import chat, chips, interface, phrases, precisions
 from onnx_inlay.report.profile import NodeTime
 from onnx_inlay.report.terminal import printable
 from onnx_inlay.shell import FLAGS
@@ -57,12 +57,12 @@ def overview(plan: Plan, *, short: bool = False, whole: bool = False) -> str:
     if not short:
         sheet.add(f"{plan.model} on {', '.join(target.socs)} (SDK {target.sdk_version})", 0, 1)
     opening = phrases.verdict(plan), *precisions.sentences(plan), phrases.verification(plan)
-    for sentence in (*opening, *phrases.speed(plan), *phrases.notes(plan)):
+    for sentence in (*opening, *chat.sentences(plan), *phrases.speed(plan), *phrases.notes(plan)):
         sheet.add(sentence)
     for soc, facts in sheet.section("Chips", chips.rows(plan), len(target.socs)):
         sheet.add(f"{soc:<9} {facts}", 2)
     _add_interface(sheet, plan, whole=whole)
-    _add_precisions(sheet, plan.precision)
+    _add_precisions(sheet, None if plan.chat else plan.precision)
     timed = [part for part in plan.partitions if part.estimate_us is not None]
     timed.sort(key=lambda part: -(part.estimate_us or 0))
     for part in sheet.section("Estimated time by partition", timed if timed[1:] else []):

@@ -177,6 +177,12 @@ class ServesChat(Loads, Protocol):
     def with_attention(self) -> Target:
         """The same target, but that it is."""
 
+    def with_blocked_weights(self) -> Target:
+        """The same target, set to take 4-bit blocks between 16-bit integers as they are."""
+
+    def chat_times(self, step: Workload, chunk: Workload) -> tuple[DeviceTime, DeviceTime] | None:
+        """Of a language model's passes on `soc`, from their estimates, if it has data."""
+
     def genai_provider(self) -> dict[str, dict[str, str]]:
         """Its entry in the `provider_options` of a `genai_config.json`."""
 

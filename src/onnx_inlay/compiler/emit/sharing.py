@@ -20,15 +20,23 @@ _CURE = "Compile without --share-weights."
 
 
 def share_weights(
-    parts: Sequence[Part], inputs: Sequence[Inputs | None], folder: Path, devices: Devices
+    parts: Sequence[Part],
+    inputs: Sequence[Inputs | None],
+    sets: Sequence[int],
+    folder: Path,
+    devices: Devices,
 ) -> list[Part]:
-    """Where a variant has inputs, each partition is checked again in the process that built it."""
+    """Where a variant has inputs, each partition is checked again in the process that built it.
+
+    If the parts are divided into numbered `sets`, each set gets binaries of its own.
+    """
     pairs = zip(parts, inputs, strict=True)
     owned = [(part.cut, own, piece) for part, own in pairs for piece in part.cut.pieces()]
     feeds = [own.feeds_for(piece) if own else [] for _, own, piece in owned]
     models = [folder / f"piece{index}.onnx" for index in range(len(owned))]
     pieces, limit = [piece for *_, piece in owned], devices.npu.target.largest_context
-    binaries = [number for part in parts for number in _binaries(part.cut, limit)]
+    in_sets = zip(parts, sets or [0] * len(parts), strict=True)
+    binaries = [(own, number) for part, own in in_sets for number in _binaries(part.cut, limit)]
     results: dict[int, list[Feed]] = {}
     for binary in dict.fromkeys(binaries):
         members = [index for index, number in enumerate(binaries) if number == binary]

@@ -170,6 +170,9 @@ class Graph:
 
     def is_quantised(self, name: str) -> bool:
         """Does this value hold integers that stand for real numbers?"""
+        maker = self.nodes[self.producer[name]] if name in self.producer else None
+        if maker and maker.op_type == "ScatterND":  # such as a cache, with its new entries
+            return self.is_quantised(maker.input[2])
         dtype, near = self.values[name].dtype, (self.nodes[n].op_type for n in self.touching(name))
         return dtype.kind in "iu" and (name in self.pixels or any(map(_QUANTISED_OP.search, near)))
 

@@ -305,7 +305,8 @@ class Evaluation:
     def witness_marks(self) -> tuple[float, float]:
         """The score below which a witness is cured at any price, and that for a free cure."""
         far_worse = (lowest(self.verdicts) or 0) - marks.FAR_WORSE
-        least = min(far_worse, self.evaluator.checks.min_snr or math.inf, marks.USABLE.overall)
+        asked = self.evaluator.checks.min_snr
+        least = min(far_worse, marks.USABLE.overall, math.inf if asked is None else asked)
         is_fussy = self.emulation.checks_all and not self.evaluator.checks.demands
         return least, min(far_worse, marks.GOOD.overall) if is_fussy else least
 

@@ -38,3 +38,29 @@ FITS = {
     "SC8380XP": Fit((0.652, 0.722, 62.4, 352.0), 0.65, 1.92),
     "SC8480XP": Fit((0.308, 0.357, 23.6, 159.0), 0.64, 1.88),
 }
+
+
+CHAT_FACTORS = {
+    "SA8775": (1.08, 1.35),
+    "SM8750": (0.63, 0.91),
+    "SM8850": (0.54, 0.73),
+    "SC8380XP": (1.62, 1.43),
+    "SC8480XP": (0.42, 0.98),
+}
+"""Microseconds for each estimated one, in a language model's step and in a chunk of its prompt.
+
+Memory binds those far more than it does a classifier. `benchmarks/chat.py` fits them.
+"""
+_CHAT_SPREAD = 1.4
+"""The ends of the range are this factor above and below. Only two models have published rates."""
+
+
+def chat_times(soc: str, step: Workload, chunk: Workload) -> tuple[DeviceTime, DeviceTime] | None:
+    def time(work: Workload, factor: float) -> DeviceTime:
+        calls = FITS[soc].microseconds[-1] * work.calls
+        typical = (factor * (work.float_us + work.quantised_us) + calls) / 1000
+        return DeviceTime(typical / _CHAT_SPREAD, typical, typical * _CHAT_SPREAD)
+
+    if soc not in CHAT_FACTORS:
+        return None
+    return time(step, CHAT_FACTORS[soc][0]), time(chunk, CHAT_FACTORS[soc][1])

@@ -9,6 +9,7 @@ from onnx_inlay.targets.qnn import plugin
 
 SPILL_FILL = "enable_htp_spill_fill_buffer"
 SHARED_MEMORY = "enable_htp_shared_memory_allocator"
+BLOCKS = "enable_block_quant_weight_optimization"
 DEFAULTS = {"htp_graph_finalization_optimization_mode": "3", SPILL_FILL: "1"}
 OP_PACKAGES = "op_packages"
 _ONLY_AT_LOAD = "enable_vtcm_backup_buffer_sharing", "htp_share_resource_optimization"
@@ -59,7 +60,7 @@ _CHOICES = {
     "dump_json_qnn_graph": _SWITCH,
     "dump_qnn_ep_input_graph": _SWITCH,
     "dump_qnn_ir_dlc": _SWITCH,
-    "enable_block_quant_weight_optimization": _SWITCH,
+    BLOCKS: _SWITCH,
     "enable_dx12_shared_memory_allocator": _SWITCH,
     "enable_htp_fp16_clamp_overflow": _SWITCH,
     "enable_htp_fp16_precision": _SWITCH,

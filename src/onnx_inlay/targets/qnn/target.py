@@ -149,10 +149,21 @@ class Qnn:
     def on_the_reference_chip(self) -> Self:
         return self._only(find_chip(self.reference_chip))
 
+    def with_blocked_weights(self) -> Self:
+        other = copy.copy(self)
+        other.options = provider_options.with_defaults(
+            {provider_options.BLOCKS: "1", **self.options}
+        )
+        return other
+
+    def chat_times(self, step: Workload, chunk: Workload) -> tuple[DeviceTime, DeviceTime] | None:
+        from onnx_inlay.targets.qnn.device_times import chat_times
+
+        return chat_times(self.soc, step, chunk)
+
     def genai_provider(self) -> dict[str, dict[str, str]]:
+        """It asks for no shared memory, with which genai would refuse a second turn."""
         settings = {"backend_type": "htp", "htp_performance_mode": "burst"}
-        if self._chip.is_for_laptops:  # genai then keeps the cache there, and wants a real NPU
-            settings[provider_options.SHARED_MEMORY] = "1"
         return {"QNN": settings | self._for_loading()}
 
     def on_a_device(self) -> bool:
