@@ -39,6 +39,8 @@ def test_stock_genai_runs_the_moved_folder_in_turns_of_any_length(
     assert [variant["npu_partitions"] for variant in plan["variants"]] == [partitions] * 2
     assert 0 < plan["chat"]["step_us"] < plan["chat"]["prompt_us"]
     assert (plan["chat"]["decode_tokens_per_s"] is None) == ("cpu" in flags)
+    advised = any("--attention npu" in blocker["next_step"] for blocker in plan["blockers"])
+    assert advised == ("cpu" in flags)
     moved = (tmp_path / "out").rename(tmp_path / "moved")
     assert not any(str(tmp_path).encode() in file.read_bytes() for file in moved.iterdir())
     assert (moved / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()

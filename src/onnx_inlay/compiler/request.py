@@ -72,6 +72,8 @@ class Policy:
     speed: str = "off"
     quantize: str | None = None
     integer_io: bool = False
+    advises: bool = True
+    """Are flags tried, to advise them? None would reach a model that we wrote ourselves."""
 
     def __post_init__(self) -> None:
         if self.quantize not in (None, "auto", "w8a8", "w8a16", "w4a16"):

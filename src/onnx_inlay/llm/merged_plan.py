@@ -8,7 +8,7 @@ from onnx_inlay.artifact.tradeoffs import Speed
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE
 from onnx_inlay.compiler.partition import reasons
 from onnx_inlay.compiler.recipe import Reason
-from onnx_inlay.llm import plain_forms
+from onnx_inlay.llm import attention, plain_forms
 from onnx_inlay.llm.draft import ON_HOST, origin_of
 from onnx_inlay.llm.models import Design
 
@@ -16,6 +16,11 @@ _LOOKED_UP = Reason(
     "it is part of the embedding, which reads one row for each token",
     "Nothing is needed: the NPU would have to hold the whole table.",
 )
+_AS_ASKED = Reason(
+    "the flags keep attention on the CPU, which splits every layer",
+    "Pass --attention npu in their place.",
+)
+_LACKING = Reason("the NPU's form of attention lacks one of its features", "No flag helps.")
 _FOLDED = "folded away, as the compiled models need no mask and hold their own constants"
 
 
@@ -35,7 +40,7 @@ def merged(design: Design, plans: Sequence[Plan]) -> Plan:
     blocking = [each for plan in plans for each in plan.blockers]
     by_choice = [each for plan in plans for each in plan.left_on_cpu]
     blockers = _blockers([*blocking, *by_choice], nodes, design)
-    causes = {each.cause for each in blocking}
+    causes = {_AS_ASKED.cause, _LACKING.cause, *(each.cause for each in blocking)}
     return replace(
         plans[0],
         model=design.network.decoder.model.name,
@@ -101,14 +106,19 @@ def _folded(name: str, op_type: str, beside: Partition) -> Node:
 
 
 def _by_design(name: str, design: Design) -> Reason:
-    return reasons.pinned(design.pinned[name]) if name in design.pinned else _LOOKED_UP
+    if name in design.pinned:
+        return Reason(reasons.pinned(design.pinned[name]).cause, "Drop that flag.")
+    if design.network.source_nodes[name] != plain_forms.ATTENTION:
+        return _LOOKED_UP
+    obstacles = (attention.obstacle(layer.attention) for layer in design.network.layers)
+    return _LACKING if any(obstacles) else _AS_ASKED
 
 
 def _blockers(found: Iterable[Blocker], nodes: Sequence[Node], design: Design) -> list[Blocker]:
     """Give one for each cause. Nodes that we kept on the CPU get our reason, and not a refusal."""
     on_cpu = {node.name: node for node in nodes if node.device == "cpu"}
     by_cause: dict[tuple[str, str], dict[str, None]] = {}
-    saved: dict[str, int] = {}
+    saved = dict.fromkeys((_AS_ASKED.cause, _LACKING.cause), len(design.network.layers))
     for each in found:
         for name in (name for name in each.nodes if origin_of(name) in on_cpu):
             why = Reason(each.cause, each.next_step)

@@ -182,7 +182,8 @@ def _attention_as_it_is(
     caches = node.input[PAST_KEY], node.input[PAST_VALUE]
     known |= {name: draft.input(name, FLOAT, positions.cache_shape) for name in caches}
     operands = _operands(draft, node, {**values, **known})
-    result, *presents = draft.plain_node(ATTENTION, operands, 3, node.attribute, node.domain)
+    described = 3, node.attribute, node.domain
+    result, *presents = draft.plain_node(ATTENTION, operands, *described, on_host=True)
     for name, present in zip(caches, presents, strict=True):
         draft.output(present, draft.network.decoder.caches[name], FLOAT, positions.cache_shape)
     return draft.result(result, node.output[0])

@@ -51,7 +51,7 @@ class Placer:
         kind = file.kind, file.form, *(design.network.kind(s) for s in self._stages(file))
         known = None if searches or design.pinned else self._estimated.get(kind)
         speed = "off" if known or policy.speed == "off" else "estimate"
-        policy = replace(policy, pins=[f"*{ON_HOST}"], speed=speed, quantize=None)
+        policy = replace(policy, pins=[f"*{ON_HOST}"], speed=speed, quantize=None, advises=False)
         checks, feeds = Checks(), None
         if searches and file != EMBEDDING:
             own = self.request.checks

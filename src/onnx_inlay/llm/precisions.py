@@ -93,6 +93,11 @@ def _trial(tried: Candidate, asked: str) -> PrecisionTrial:
 def _names(design: Design, request: Request, devices: Devices) -> Iterator[str]:
     network, asked = design.network, request.policy.quantize
     has_floats = devices.npu.computes_floats()
+    if asked is None and not has_floats:
+        raise InputError(
+            f"{devices.npu.target.soc} has no floats, so it takes a language model only with "
+            "--quantize w8a16. Pass that, with a folder that was built with `-p fp32`."
+        )
     if asked is None:
         yield FLOAT
         return

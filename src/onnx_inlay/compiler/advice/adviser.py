@@ -58,6 +58,8 @@ class _Verdict(NamedTuple):
 
 def advise(job: Job, policy: Policy, best: Evaluation, rewritable: Collection[int]) -> Advice:
     """Try the remedies of the CPU's nodes. `rewritable` are those that `--no-rewrite` holds."""
+    if not policy.advises:
+        return Advice({reason: reason.next_step for reason in best.cut.on_cpu.values()}, None, [])
     return _Adviser(job, policy, best).advice(rewritable)
 
 
