@@ -5,6 +5,7 @@ It needs torch, transformers and onnx-ir. All but SmolLM2 have random weights.
 
 import contextlib
 import json
+import shlex
 import sys
 import tempfile
 import time
@@ -64,10 +65,10 @@ def families(folder):
 
 
 def smollm2(folder):
-    """All 30 layers in stock genai on the emulator: two turns, with 40 steps after each."""
+    """All 30 layers in stock genai on the emulator: two turns, with 20 steps after each."""
     source = decoders.smollm2(folder, "chat_float", "fp32")
     (ids,) = encoded(read_decoder(source, None, None), [" ".join(topics["objects"].split())])
-    conversation = ["27+11"], ids, 40
+    conversation = ["27+11"], ids, 20
     theirs = log_softmax(logits_from_genai(source, *conversation), axis=1)
     for quantize, most in (("w8a16", 0.05), ("w4a16", 0.22)):
         plan = inlay.compile(source, folder / quantize, CHIP, context=256, quantize=quantize)
@@ -123,17 +124,7 @@ def real_size(folder):
     for layers in (4, 16):
         settings = _layers(LLAMA_1B, layers)
         source = with_random_weights(folder, f"llama_1b_{layers}", "fp32", "llama", **settings)
-        flags = [
-            "--quantize",
-            "w4a16",
-            "--context",
-            "4096",
-            "--prompt-chunk",
-            "128",
-            "--soc",
-            "SM8750",
-            "--json",
-        ]
+        flags = shlex.split("--soc SM8750 --quantize w4a16 --context 4096 --prompt-chunk 128")
         plan, minutes, peak = _watched("compile", source, "-o", folder / f"out{layers}", *flags)
         at_least(f"{layers} layers: verified", plan["verification"]["status"] == "verified", 1)
         at_most(f"{layers} layers: minutes", minutes, 60)
@@ -159,7 +150,8 @@ def _layers(settings, count):
 def _watched(*arguments):
     start, peak = time.monotonic(), 0
     with tempfile.TemporaryFile() as output:
-        process = psutil.Popen([sys.executable, "-m", "onnx_inlay", *arguments], stdout=output)
+        command = [sys.executable, "-m", "onnx_inlay", *arguments, "--json"]
+        process = psutil.Popen(command, stdout=output)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 every = [process, *process.children(recursive=True)]

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import onnx_inlay as inlay
+from onnx_inlay.compiler.execution.emulation import affordable_passes
 from tests.support import stock
 from tests.support.compiling import CHIP, command
 from tests.support.cpu_target import CpuTarget
@@ -12,7 +13,7 @@ from tests.support.decoders import IDS, VOCABULARY, logits_from_genai, write_dec
 from tests.support.faulty import WrongKernel
 from tests.support.nets import Net
 
-PROMPTS = 32, 45, "5+1+20"
+PROMPTS = 64, 45, "5+1+20"
 
 
 @pytest.fixture
@@ -104,3 +105,17 @@ def test_freezing_a_growing_cache_warns(tmp_path):
     model = net.save(tmp_path, net.Concat(past, net.Tanh(net.input((1, 2, 1, 8))), axis=2))
     (note,) = inlay.plan(model, CpuTarget(), dims={"length": 7}).notes
     assert "serves one position" in note
+
+
+@pytest.mark.parametrize(
+    ("effort", "seconds", "count"),
+    [
+        ("normal", 1, 8),
+        ("normal", 30, 4),
+        ("normal", 900, 2),
+        ("quick", 30, 1),
+        ("thorough", 900, 8),
+    ],
+)
+def test_a_slow_model_has_fewer_passes_emulated(effort, seconds, count):
+    assert affordable_passes(effort, [seconds] * 8) == count

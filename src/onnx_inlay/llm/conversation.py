@@ -3,7 +3,7 @@
 The text is known beforehand, so one piece can take all of its passes before the next is loaded.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -16,7 +16,6 @@ from onnx_inlay.formats.elements import ELEMENTS, TENSOR_TYPES
 from onnx_inlay.formats.source import Source
 from onnx_inlay.llm.config import Decoder
 from onnx_inlay.llm.counter import counted
-from onnx_inlay.llm.models import hidden
 from onnx_inlay.llm.positions import POSITION
 from onnx_inlay.ort.sessions import Feed, open_on_cpu, open_stock, run_feeds
 from onnx_inlay.targets.abilities import Loads
@@ -46,16 +45,8 @@ class Model(NamedTuple):
     runs_on: Literal["npu", "cpu", "simulation"]
 
 
-class Piece(NamedTuple):
-    layers: range
-    prompt: Model
-    step: Model
-
-
-class Models(NamedTuple):
-    embedding: Model
-    pieces: Sequence[Piece]
-    head: Model
+Chain = Sequence[Model]
+"""The models of one pass: the embedding, each piece, and the head."""
 
 
 class Heard(NamedTuple):
@@ -84,35 +75,36 @@ def to_the_end(decoder: Decoder, length: int) -> list[Pass]:
 
 def converse(
     decoder: Decoder,
-    models: Models,
     passes: Sequence[Pass],
+    chains: Sequence[Chain],
     ids: Sequence[int],
     padding: int,
     devices: Devices,
     progress: Callable[[int, int], None],
 ) -> Heard:
+    """Run each pass with its own chain."""
     call = partial(_called, devices, decoder)
+    embeddings, *pieces, heads = zip(*chains, strict=True)
     padded = ([*ids[p.start :][: p.length], *[padding] * (p.tokens - p.length)] for p in passes)
     feeds = [{decoder.inputs["input_ids"]: np.array([each])} for each in padded]
-    pairs = list(zip(feeds, passes, strict=True))
     counts = [(each.start, each.start + each.tokens) for each in passes]
-    embedded = call(_counting, [models.embedding], feeds, counts)
-    _update(feeds, embedded)
-    for done, piece in enumerate(models.pieces):
-        progress(done, len(models.pieces))
-        names = hidden(piece.layers.start), hidden(piece.layers.stop)
-        _update(feeds, call(_attending, [piece.prompt, piece.step], feeds, names))
-        for feed in feeds:
-            del feed[names[0]]
-    last = hidden(models.pieces[-1].layers.stop)
+    results = embedded = call(_counting, embeddings, feeds, counts)
+    for done, models in enumerate(pieces):
+        progress(done, len(pieces))
+        given = [
+            {POSITION: first[POSITION]} | last
+            for first, last in zip(embedded, results, strict=True)
+        ]
+        results = call(_attending, models, given, None)
+
     scored = [index for index, each in enumerate(passes) if each.is_scored]
     counts = [(counts[index][1], passes[index].places.stop) for index in scored]
-    results = call(_counting, [models.head], [feeds[index] for index in scored], counts)
-    logits = (result[decoder.outputs["logits"]][0, 0] for result in results)
-    return Heard(
-        [feed[last][0, : each.length] for feed, each in pairs],
-        dict(zip(scored, logits, strict=True)),
-    )
+    given = [feeds[n] | {POSITION: embedded[n][POSITION]} | results[n] for n in scored]
+    scores = call(_counting, [heads[index] for index in scored], given, counts)
+    logits = (each[decoder.outputs["logits"]][0, 0] for each in scores)
+    pairs = zip(results, passes, strict=True)
+    hidden = [value[0, : each.length] for result, each in pairs for value in result.values()]
+    return Heard(hidden, dict(zip(scored, logits, strict=True)))
 
 
 def _end(passes: Sequence[Pass]) -> int:
@@ -125,11 +117,6 @@ def _turn(decoder: Decoder, start: int, wanted: int, length: int) -> list[Pass]:
     return [Pass(each, min(chunk, end - each), chunk, each == starts[-1]) for each in starts]
 
 
-def _update(feeds: Sequence[Feed], results: Iterable[Feed]) -> None:
-    for feed, result in zip(feeds, results, strict=True):
-        feed.update(result)
-
-
 def _called(
     devices: Devices,
     decoder: Decoder,
@@ -138,7 +125,7 @@ def _called(
     feeds: Sequence[Feed],
     detail: object,
 ) -> list[Feed]:
-    """Call it in a child, unless the same files have had the same feeds before."""
+    """Call it in a child, with a model for each feed, unless the same has run before."""
     npu = devices.npu
     call = npu.call_afresh if any(each.runs_on == "npu" for each in models) else devices.cpu.call
     run = partial(call, function, decoder, models, npu.target, feeds, detail)
@@ -154,39 +141,39 @@ def _counting(
     counts: Sequence[tuple[int, int]],
 ) -> list[Feed]:
     """Run the embedding or the head. It must take the counter from one count to the next."""
-    session, (past, present), results = _opened(models[0], target), decoder.counter, []
-    types = {value.name: TENSOR_TYPES[value.type] for value in session.get_inputs()}
-    for feed, (before, after) in zip(feeds, counts, strict=True):
+    sessions = {model: _opened(model, target) for model in {*models}}
+    (past, present), results = decoder.counter, []
+    for model, feed, (before, after) in zip(models, feeds, counts, strict=True):
+        types = _input_types(sessions[model])
         given = feed | {past: counted(decoder, types[past], before)}
         typed = {name: given[name].astype(ELEMENTS[kind].numpy) for name, kind in types.items()}
-        (result,) = run_feeds(session, [typed])
+        (result,) = run_feeds(sessions[model], [typed])
         if not np.array_equal(result.pop(present), counted(decoder, types[past], after)):
-            raise ValueError(f"{models[0].path.name} does not count {after} tokens")
+            raise ValueError(f"{model.path.name} does not count {after} tokens")
         results.append(result)
     return results
 
 
 def _attending(
-    decoder: Decoder,
-    models: Sequence[Model],
-    target: Loads,
-    feeds: Sequence[Feed],
-    names: tuple[str, str],
+    decoder: Decoder, models: Sequence[Model], target: Loads, feeds: Sequence[Feed], _detail: None
 ) -> list[Feed]:
     """Run one piece, with the cache that each pass leaves for the next."""
-    (prompt, step), (entry, last) = (_opened(each, target) for each in models), names
-    empty: Mapping[str, Any] = {
-        value.name: np.zeros(decoder.cache_shape, ELEMENTS[TENSOR_TYPES[value.type]].numpy)
-        for value in step.get_inputs()
-        if value.name in decoder.caches
+    sessions = {model: _opened(model, target) for model in {*models}}
+    empty = {
+        name: np.zeros(decoder.cache_shape, ELEMENTS[kind].numpy)
+        for name, kind in _input_types(sessions[models[0]]).items()
+        if name in decoder.caches
     }
     cache, results = empty, []
-    for feed in feeds:
-        session = prompt if feed[entry].shape[1] > 1 else step
-        (result,) = run_feeds(session, [{**feed, **(cache if feed[POSITION].item() else empty)}])
-        cache = {name: result[decoder.caches[name]] for name in empty}
-        results.append({last: result[last]})
+    for model, feed in zip(models, feeds, strict=True):
+        (result,) = run_feeds(sessions[model], [feed | (cache if feed[POSITION].item() else empty)])
+        cache = {name: result.pop(decoder.caches[name]) for name in empty}
+        results.append(result)
     return results
+
+
+def _input_types(session: Any) -> dict[str, int]:
+    return {value.name: TENSOR_TYPES[value.type] for value in session.get_inputs()}
 
 
 def _opened(model: Model, target: Loads) -> Any:

@@ -12,12 +12,12 @@ from onnx_inlay.artifact.chat import Quality
 from onnx_inlay.artifact.plan import Decoding
 from onnx_inlay.compiler.compare import marks, metrics
 from onnx_inlay.compiler.compare.status import Evidence
-from onnx_inlay.compiler.execution.emulation import Emulation, seconds
+from onnx_inlay.compiler.execution.emulation import WEIGHTS_PER_SECOND, affordable_passes, seconds
 from onnx_inlay.compiler.placing import Variant
 from onnx_inlay.compiler.recipe import FLOAT
 from onnx_inlay.formats.source import Source
 from onnx_inlay.isolation import ChildError
-from onnx_inlay.llm import conversation, models, quality
+from onnx_inlay.llm import conversation, layout, models, quality
 from onnx_inlay.llm.conversation import Model, Pass
 from onnx_inlay.llm.layout import File
 from onnx_inlay.llm.placing import Placer
@@ -27,10 +27,7 @@ from onnx_inlay.ort.errors import plain_message
 from onnx_inlay.ort.sessions import Feed
 
 _log = logging.getLogger(__name__)
-_SIMULATED_PROMPTS = (
-    "of the prompt's pieces only one layer of each kind ran on the emulator, and the others were "
-    "simulated. --effort thorough runs them all"
-)
+_CONVERSING = "having two turns with the compiled models"
 
 
 class Examined(NamedTuple):
@@ -76,15 +73,18 @@ def examine(
     judge, simulation, is_quantised = candidate.judge, candidate.simulation, candidate.name != FLOAT
     passes = conversation.two_turns(judge.decoder, len(judge.ids))
     host, caveats = simulation.devices.npu.host(), []
-    emulation = Emulation(judge.checks.effort, _seconds(variants, passes) * (host != "npu"))
-    if not (was_searched or emulation.affords_a_conversation):
-        simulated = {file.label for file in variants if file.kind == "prompt"}
-        real = {label: model for label, model in real.items() if label not in simulated}
-        caveats.append(_SIMULATED_PROMPTS)
+    simulated = [] if was_searched or host == "npu" else _too_slow(candidate, variants, passes)
     try:
-        heard = simulation.scores(passes, real, "having two turns with the compiled models")
+        heard = simulation.scores(passes, real, _CONVERSING, simulated)
     except ChildError as error:
         return Examined(Evidence(host, failure=plain_message(error)))
+    if simulated:
+        caveats.append(
+            f"the emulator ran one layer of each kind, and {len(passes) - len(simulated)} of the "
+            f"{len(passes)} passes of two turns. The rest was simulated, which --effort thorough "
+            "would run"
+        )
+    passes = [each for each in passes if each not in simulated]
 
     runs = [heard] if was_searched and not is_quantised else [simulation.whole, heard]
     evidence = judge.evidence(*runs, is_quantised=is_quantised)
@@ -109,6 +109,8 @@ def _unlike_the_simulation(
     simulated = candidate.simulation.whole.logits
     is_step = np.repeat([each.tokens == 1 for each in passes], [each.length for each in passes])
     for kind, chosen in (("steps", is_step), ("prompts", ~is_step)):
+        if not chosen.any():
+            continue
         some = Scores(np.compress(chosen, heard.places).tolist(), heard.logits[chosen])
         snr_db = quality.snr_db(simulated, some)
         kl = quality.quality(candidate.judge.ids, simulated, some).kl
@@ -118,11 +120,23 @@ def _unlike_the_simulation(
             yield f"the {kind} give {found} against their simulation"
 
 
-def _seconds(variants: Mapping[File, Variant], passes: Sequence[Pass]) -> float:
-    """Reckon how long the emulator would take for the prompts among these passes."""
-    cuts = (variant.evaluation.cut for file, variant in variants.items() if file.kind == "prompt")
-    one = sum(seconds(cut.prepared.graph, cut.on_npu) for cut in cuts)
-    return one * sum(each.tokens > 1 for each in passes)
+def _too_slow(
+    candidate: Candidate, variants: Mapping[File, Variant], passes: Sequence[Pass]
+) -> list[Pass]:
+    """Choose the passes that the emulator has no time for."""
+    network = candidate.design.network
+    reading = sum(map(network.weight_count, network.stages)) / WEIGHTS_PER_SECOND
+
+    def cost(each: Pass) -> float:
+        own = layout.in_a_pass(list(variants), "prompt" if each.tokens > 1 else "step")
+        cuts = (variants[file].evaluation.cut for file in own)
+        return reading + sum(seconds(cut.prepared.graph, cut.on_npu) for cut in cuts)
+
+    # The last step reads all that was cached, and a first token takes the largest values.
+    first, *others = passes
+    last, *others = sorted(reversed(others), key=lambda each: each.tokens)
+    ranked = [last, first, *others]
+    return ranked[affordable_passes(candidate.judge.checks.effort, [*map(cost, ranked)]) :]
 
 
 def _by_pass(scores: Scores, passes: Sequence[Pass]) -> Iterator[Scores]:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from onnx_inlay.compiler.execution.cpu import Cpu
 from onnx_inlay.llm import models
 from onnx_inlay.llm.attention import FORMS, Form
-from onnx_inlay.llm.conversation import Model, Models, Piece
+from onnx_inlay.llm.conversation import Chain, Model
 from onnx_inlay.llm.models import Design
 from onnx_inlay.llm.network import Network
 from onnx_inlay.storage.stamps import digest
@@ -51,13 +51,10 @@ def files(network: Network, prompt: Form = FORMS[0], step: Form = FORMS[0]) -> l
     return [EMBEDDING, *prompts, *(File("step", layers, step) for layers in every), HEAD]
 
 
-def in_order(network: Network, by_label: Mapping[str, Model]) -> Models:
-    """Arrange the models of all the files, to run them."""
-    every = [
-        Piece(layers, *(by_label[File(kind, layers).label] for kind in ("prompt", "step")))
-        for layers in pieces(network)
-    ]
-    return Models(by_label[EMBEDDING.label], every, by_label[HEAD.label])
+def chain(network: Network, by_label: Mapping[str, Model], tokens: int) -> Chain:
+    """Pick, of the models of all the files, those that a pass of so many tokens runs."""
+    own = in_a_pass(files(network), "prompt" if tokens > 1 else "step")
+    return [by_label[file.label] for file in own]
 
 
 def in_a_pass(every: Sequence[File], kind: str) -> list[File]:

@@ -45,7 +45,9 @@ def quality(ids: Sequence[int], expected: Any, actual: Scores) -> Quality:
         agreeing += int(theirs.argmax() == ours.argmax())
         surprises += ([-ours[each], -theirs[each]] for each in ids[place + 1 : place + 2])
     kl, own, source = np.nan_to_num(
-        [np.mean(divergences), *np.exp(np.mean(surprises, axis=0))], nan=_WORST, posinf=_WORST
+        [np.mean(divergences), *np.exp(np.mean(surprises or [[0, 0]], axis=0))],
+        nan=_WORST,
+        posinf=_WORST,
     )
     count = len(actual.places)
     figures = max(kl, 0), agreeing / count, own, source

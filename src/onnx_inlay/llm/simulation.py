@@ -1,6 +1,6 @@
 """Run a design on a text, on the CPU with the NPU's rounding or with some of its real files."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -31,18 +31,33 @@ class Simulation:
         passes = conversation.to_the_end(self.design.network.decoder, len(self.ids))
         return self.scores(passes[1:], {}, "simulating the NPU's rounding")
 
-    def scores(self, passes: Sequence[Pass], real: Mapping[str, Model], step: str) -> Scores:
-        """Run these passes. The `real` models, by their files' labels, replace simulated ones."""
-        network = self.design.network
-        every = layout.in_order(network, {**self._models, **real})
-        text = passes, self.ids, self.design.padding
-        progress = partial(self.progress, step)
-        heard = conversation.converse(network.decoder, every, *text, self.devices, progress)
+    def scores(
+        self,
+        passes: Sequence[Pass],
+        real: Mapping[str, Model],
+        step: str,
+        simulated: Collection[Pass] = (),
+    ) -> Scores:
+        """Run these passes with the `real` models, by their files' labels, as far as there are any.
+
+        Those among them that are `simulated` only fill the cache, and get no scores.
+        """
+        network, own = self.design.network, self._models
+        chains = [
+            layout.chain(network, own if each in simulated else {**own, **real}, each.tokens)
+            for each in passes
+        ]
+        text, progress = (self.ids, self.design.padding), partial(self.progress, step)
+        heard = conversation.converse(
+            network.decoder, passes, chains, *text, self.devices, progress
+        )
         logits = self._every_score(np.concatenate(heard.hidden))
         ends = np.cumsum([each.length for each in passes])
         for index, row in heard.logits.items():
             logits[ends[index] - 1] = row
-        return Scores([place for each in passes for place in each.places], logits)
+        places = [place for each in passes if each not in simulated for place in each.places]
+        is_kept = [each not in simulated for each in passes for _ in each.places]
+        return Scores(places, logits[is_kept] if simulated else logits)
 
     def model(self, file: File) -> Path:
         return layout.written(file, self.design, self.scratch, self.devices.cpu, simulates=True)

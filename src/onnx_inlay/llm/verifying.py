@@ -61,9 +61,11 @@ def verify_folder(
     later = range(passes[-1].places.stop, len(judge.ids))[:_MORE_STEPS]
     passes += (Pass(place, 1, 1) for place in later)
     try:
-        models, text = layout.in_order(network, real), (passes, judge.ids, padding)
+        chains = [layout.chain(network, real, each.tokens) for each in passes]
         counting = partial(progress, "having two turns with the compiled models")
-        heard = conversation.converse(decoder, models, *text, devices, counting)
+        heard = conversation.converse(
+            decoder, passes, chains, judge.ids, padding, devices, counting
+        )
     except ChildError as error:
         return status(Evidence(host, failure=plain_message(error)), checks.demands)
     places = [passes[index].places[-1] for index in heard.logits]

@@ -1,7 +1,8 @@
 """How much the emulator may do. Time is reckoned from work, so no result depends on a clock."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from onnx_inlay.compiler.ir import ops
@@ -10,6 +11,8 @@ from onnx_inlay.compiler.ir.graph import Graph
 
 _MACS_PER_SECOND, _ELEMENTS_PER_SECOND = 150e6, 15e6
 """Of the emulator, on one core."""
+WEIGHTS_PER_SECOND = 5e6
+"""It also unpacks each weight in every run, which is most of a language model's step."""
 _CHEAP = 0.05
 """Seconds. Opening a session takes as long, so such a run is not worth saving."""
 _FOR_FEEDS = 3.0
@@ -28,6 +31,13 @@ def seconds(graph: Graph, nodes: Collection[int]) -> float:
     working = (n for n in nodes if not (graph.is_qdq(n) or graph.nodes[n].op_type in ops.RESHAPES))
     elements = sum(graph.values[name].elements for node in working for name in graph.writes[node])
     return total_macs(graph, nodes) / _MACS_PER_SECOND + elements / _ELEMENTS_PER_SECOND
+
+
+def affordable_passes(effort: str, costs: Sequence[float]) -> int:
+    """Say how many of a language model's passes run, given the seconds of each, in order."""
+    budget = {"quick": _FOR_FEEDS, "normal": _MINUTES, "thorough": math.inf}[effort]
+    fitting = sum(total <= budget for total in accumulate(costs))
+    return max(fitting, 1 if effort == "quick" else _FEWEST_FEEDS)
 
 
 class Emulation(NamedTuple):
@@ -54,12 +64,6 @@ class Emulation(NamedTuple):
         """For the cause of a score that meets its mark, but is lower than rounding explains."""
         is_short = _RUNS_IN_A_HUNT * self.seconds <= _MINUTES / 2
         return self.effort == "thorough" or (self.effort == "normal" and is_short)
-
-    @property
-    def affords_a_conversation(self) -> bool:
-        """Do a language model's prompts run, if they take this long together?"""
-        most = {"quick": _FOR_FEEDS, "normal": _MINUTES / 2, "thorough": math.inf}[self.effort]
-        return self.seconds <= most
 
     @property
     def most_feeds(self) -> float:
