@@ -20,7 +20,7 @@ from onnx_inlay.compiler.quantize import calibration
 from onnx_inlay.report import text
 from onnx_inlay.targets.qnn.profiles import read_profile
 from tests.support.compiling import artifact_of
-from tests.support.cpu_target import CpuTarget, swapping
+from tests.support.cpu_target import CpuTarget
 from tests.support.nets import Net
 from tests.support.rewriting import untyped
 from tests.support.rule_cases import MS, ints
@@ -242,13 +242,27 @@ def test_a_flag_that_would_change_nothing_or_was_given_is_not_advised(tmp_path):
     assert "--save-failures" not in text.overview(plan, whole=True)
 
 
-def test_a_repair_names_the_nodes_of_a_rewrite_that_it_undid(tmp_path):
-    model = saved(tmp_path, lambda net: net.Softsign(dense(net)))
-    target = CpuTarget(
-        refuses={"Softsign"}, unbuildable={"Abs", "Div"}, tamper=swapping("Neg", "Abs")
-    )
-    plan = inlay.compile(model, artifact_of(model), target)
-    assert all(repair.changed and "moved  to" not in repair.cure for repair in plan.repairs)
+def test_a_repair_of_nodes_that_padding_added_names_their_neighbours(tmp_path):
+    model = saved(tmp_path, lambda net: net.dense(net.Softmax(free(net), axis=0)))
+    target, bounds = CpuTarget(unbuildable={"Where"}), {AWKWARD: 8}
+    options = {"inputs": tmp_path / "feed.npz", "up_to": bounds, "rewrite": False}
+    (repair,) = inlay.compile(model, artifact_of(model), target, **options).repairs
+    assert (repair.cure, "softmax1" in repair.changed) == ("moved Where to the CPU", True)
+    assert "softmax1" in repair.nodes
+
+
+@pytest.mark.plugin
+@needs_bash
+def test_the_advised_limit_drops_just_the_slight_partition(tmp_path):
+    def lopsided(net):
+        x = net.ReduceSum(net.dense(net.input((64, 512)), 512), ints(1))
+        return net.Tanh(net.Softsign(x))
+
+    command = "explain", saved(tmp_path, lopsided), "--soc", "SM8750", "--no-rewrite"
+    (flag,) = re.findall(r"--max-partitions \d+", run(*command))
+    plan = json.loads(run(*command, *through_bash(flag, tmp_path), "--json"))
+    assert [part["device"] for part in plan["partitions"]] == ["npu", "cpu"]
+    assert (plan["npu_share"] > 0.999, flag in run(*command, *flag.split())) == (True, False)
 
 
 def test_the_feeds_are_blamed_for_a_failed_calibration_only_if_the_source_fails(tmp_path):

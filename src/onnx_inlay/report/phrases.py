@@ -1,6 +1,7 @@
 """Phrases that the terminal view and the page share."""
 
 from collections import Counter
+from itertools import takewhile
 
 from onnx_inlay._version import __version__
 from onnx_inlay.artifact.plan import (
@@ -113,14 +114,15 @@ def _whether_it_pays(plan: Plan) -> list[str]:
 
 
 def _slight_partitions(plan: Plan) -> tuple[int, str]:
-    parts, found = plan.npu_partitions, plan.speed
+    """Count those that `--max-partitions` drops first, for as long as each is slight."""
+    parts, found = sorted(plan.npu_partitions, key=lambda part: part.macs), plan.speed
     if found and found.device_ms and found.call_ms and found.estimate_us:
         working = found.device_ms.typical - len(parts) * found.call_ms
         times = (working * (part.estimate_us or 0) / found.estimate_us for part in parts)
         what = (
             f"whose work is estimated at less than the {found.call_ms:.2g} ms of a call to the NPU"
         )
-        return sum(time < found.call_ms for time in times), what
+        return len([*takewhile(bool, (time < found.call_ms for time in times))]), what
     least = _SLIGHT_SHARE * sum(part.macs for part in plan.partitions)
     slight = sum(part.macs < least for part in parts)
     return slight, f"with under {_SLIGHT_SHARE:.1%} of the compute{' each' * (slight > 1)}"
