@@ -17,7 +17,7 @@ import onnx_inlay as inlay
 from benchmarks import models
 from benchmarks.figures import at_most, run_parts, show
 from onnx_inlay import solver
-from onnx_inlay.report.phrases import boundary_bytes
+from onnx_inlay.report.placement import boundary_bytes
 from tests.support.nets import Net
 
 MIB = 2**20

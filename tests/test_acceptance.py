@@ -206,12 +206,8 @@ def test_a_long_compile_says_how_long_it_will_take(caplog):
 
 def test_what_would_not_load_is_said_before_any_build(tmp_path):
     net = Net()
-    x = net.Reshape(net.dense(net.input()), np.int64([1, 2, 2, 64]))
-    weights = np.ones(64, "f"), np.zeros(64, "f")
-    model = net.model(net.GroupNorm(x, *weights, groups=8, activation=0, domain="com.microsoft"))
-    model.graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
-    onnx.save(model, path := tmp_path / "model.onnx")
-    target = CpuTarget(refuses={"GroupNorm"})
+    x = net.Cosh(net.Cast(net.dense(net.input()), to=onnx.TensorProto.DOUBLE))  # no kernel has it
+    path, target = net.save(tmp_path, x), CpuTarget(refuses={"Cosh"})
     with pytest.raises(inlay.CompileError, match="neither the NPU nor the CPU"):
         inlay.compile(path, artifact_of(path), target, rewrite=False)
     assert not target.builds

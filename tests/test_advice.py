@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import onnx_inlay as inlay
-from onnx_inlay.report import phrases, text
+from onnx_inlay.report import advice, text
 from tests.support import cpu_target
 from tests.support.compiling import CHIP, artifact_of
 from tests.support.cpu_target import CpuTarget, swapping
@@ -83,7 +83,7 @@ def test_the_report_says_what_an_unverified_or_an_older_plan_risks(tmp_path):
     net = Net()
     model = net.save(tmp_path, dense(net))
     plan = inlay.compile(model, artifact_of(model), CpuTarget(), verify=False)
-    assert "may be wrong with no sign" in phrases.verification(plan)
+    assert "may be wrong with no sign" in text.overview(plan)
     assert "earlier release" not in text.overview(plan)
     stored = Path(__file__).with_name("plan_format_1.json").read_text()
     assert "verified by an earlier release" in text.overview(inlay.Plan.from_json(stored))
@@ -113,7 +113,7 @@ def test_the_blocker_with_the_compute_comes_first_and_the_cpu_alone_is_advised(t
     model, target = net.save(tmp_path, net.dense(x, 256)), CpuTarget(refuses={"Sinh", "MatMul"})
     plan = inlay.plan(model, target, rewrite=False)
     assert [blocker.op_type for blocker in plan.blockers] == ["MatMul", "Sinh"]
-    (note,) = phrases.notes(plan)
+    (note,) = advice.notes(plan)
     assert ("CPU alone is probably the better" in note, "--max-partitions 0" in note) == (
         True,
         True,

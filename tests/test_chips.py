@@ -91,7 +91,7 @@ def test_one_artifact_is_verified_and_timed_for_each_chip(tmp_path):
     assert newer == plan.speed.device_ms
     assert newer.typical < older.typical
     assert re.search(r"SM8550 +verified at .* estimated at", text.overview(plan))
-    assert re.search(r"SM8550</strong> verified at .* estimated at", page(plan))
+    assert re.search(r"SM8550</td><td>verified at .* estimated at", page(plan))
     assert compatibility(artifact) == ["69,43", "8,8"]
     assert json.loads(metadata(artifact)["onnx_inlay.artifact"])["target"]["socs"] == socs
     for load in (inlay.InferenceSession, lambda path: inlay.verify(path, model)):

@@ -91,7 +91,7 @@ def test_a_model_with_nothing_for_the_npu_says_so_and_still_runs(tmp_path):
     net = Net()
     model, out = net.save(tmp_path, net.Sinh(net.input())), tmp_path / "out.onnx"
     shown = command("compile", model, "-o", out, "--soc", "69", "--no-rewrite").stdout
-    assert "Nothing can run on the NPU" in shown
+    assert "nothing can run on the NPU" in shown
     assert_equal(stock.on_cpu(out, net.feed), stock.on_cpu(model, net.feed))
 
 

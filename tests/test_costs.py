@@ -145,6 +145,6 @@ def test_counts_agree_everywhere(tmp_path):
     listed = (name for group in (*plan.blockers, *plan.left_on_cpu) for name in group.nodes)
     assert sorted(listed) == on_cpu
     shown = " ".join(text.overview(plan).split())
-    counts = [int(count) for count in re.findall(r"in (\d+) partition", shown)]
+    counts = [int(count) for count in re.findall(r"in (\d+) partition", shown)[:2]]
     assert (counts[0], sum(counts)) == (len(plan.npu_partitions), len(plan.partitions))
-    assert f"The CPU runs {len(on_cpu)} nodes" in shown
+    assert f"The CPU runs {len(on_cpu)} of {len(plan.nodes)} nodes" in shown

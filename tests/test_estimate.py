@@ -22,9 +22,9 @@ def test_a_compile_prints_what_the_stock_plugin_estimates_and_bench_repeats_it(t
     assert speed["estimate_us"] == pytest.approx(stock.estimate(graph)["us"], rel=0.15)
     low, typical, high = speed["device_ms"].values()
     assert low < typical < high <= 3 * low
-    assert "Estimated NPU time: about" in printed
+    assert "ms on SC8380XP, by Qualcomm's estimate" in printed
     first, second = command("bench", out).stderr.splitlines()[:2]
-    assert ("mean nothing" in first, "Estimated NPU time" in second) == (True, True)
+    assert ("mean nothing" in first, "Qualcomm's estimate" in second) == (True, True)
 
 
 def test_a_chip_with_no_data_gets_no_milliseconds_and_uncosted_nodes_are_named(tmp_path):

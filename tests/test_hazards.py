@@ -11,7 +11,7 @@ from benchmarks.bad_regions import differences
 from onnx_inlay.compiler.analysis.intervals import intervals
 from onnx_inlay.feeds.seeded import candidate_feeds
 from onnx_inlay.formats.source import Skeleton
-from onnx_inlay.report import phrases
+from onnx_inlay.report import answers
 from tests.support import harsh_feeds, stock
 from tests.support.compiling import CHIP, artifact_of, cpu_ops
 from tests.support.cpu_target import CpuTarget, compiled
@@ -131,7 +131,9 @@ def test_a_range_spares_the_cure_and_the_hazard_beyond_it_is_listed(tmp_path, bu
     given = [each for each in plan.verification.ranges if each.source == "given"]
     assert {each.name: (each.low, each.high) for each in given} == ranges
     (name,) = ranges
-    assert f"{name} from {ranges[name][0]} to {ranges[name][1]} (given)" in phrases.notes(plan)[0]
+    assert (
+        f"{name} from {ranges[name][0]} to {ranges[name][1]} (given)" in answers.answers(plan).scope
+    )
 
 
 def test_a_range_wider_than_the_usual_margin_is_made_right(tmp_path):

@@ -1,6 +1,5 @@
-"""The HTML report, in a real browser."""
+"""The page's links, filters and keyboard, in a real browser."""
 
-import shutil
 from dataclasses import replace
 
 import pytest
@@ -8,42 +7,27 @@ import pytest
 import onnx_inlay as inlay
 from onnx_inlay.artifact.plan import Hazard, OutputLoss, QuantisationLoss
 from onnx_inlay.artifact.tradeoffs import KeptWide, Precision, PrecisionTrial
-from onnx_inlay.report.page import page as render
+from onnx_inlay.report import changes
+from tests.support import browser
+from tests.support.browser import names, show
 from tests.support.compiling import CHIP, artifact_of, command
 from tests.support.cpu_target import without_children
 from tests.support.nets import Net
-from tests.support.outside import unavailable
 
 pytestmark = pytest.mark.plugin
-OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 HOSTILE = "<script>document.title = 'run'</script><img src=x>"
 
 
-@pytest.fixture
-def tab():
-    """Fails the test on any console error, and on any request for another file."""
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium") or unavailable("Chromium is not installed")
-    with (
-        sync_playwright() as driver,
-        driver.chromium.launch(executable_path=chromium, args=OFFLINE) as browser,
-    ):
-        opened, errors, requests = browser.new_page(), [], []
-        opened.on("console", lambda message: errors.append(message.text))
-        opened.on("pageerror", errors.append)
-        opened.on("request", lambda request: requests.append(request.url))
+@pytest.fixture(scope="module")
+def chromium():
+    with browser.chromium() as opened:
         yield opened
-        assert (errors, len({url.partition("#")[0] for url in requests})) == ([], 1)
 
 
-def names(tab):
-    return tab.locator("#rows td:first-child").all_text_contents()
-
-
-def show(tab, plan, folder):
-    (page := folder / "report.html").write_text(render(plan), encoding="utf-8")
-    tab.goto(page.as_uri())
+@pytest.fixture
+def tab(chromium):
+    with browser.watched_tab(chromium) as opened:
+        yield opened
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +48,7 @@ def test_each_list_leads_to_exactly_its_nodes(tmp_path, tab, plan):
         "partition": [partition.nodes for partition in plan.partitions],
         "blocker": [blocker.nodes for blocker in plan.blockers],
         "repair": [repair.changed for repair in plan.repairs],
-        "rewrite": [rewrite.nodes for rewrite in plan.rewrites],
+        "rewrite": [rewrite.nodes for rewrite in changes.rewrites(plan)],
         "fusion": [fusion.nodes for fusion in plan.fusions if fusion.kind == "GeluFusion"],
     }
     assert all(lists.values())
@@ -125,7 +109,7 @@ def test_each_status_looks_different_and_nothing_on_the_npu_renders(tmp_path, ta
         "Verified": plan,
         "Inconclusive": inlay.compile(model, artifact_of(model), CHIP),
         "Not verified": inlay.compile(model, artifact_of(model), CHIP, verify=False),
-        "Not built": inlay.plan(model, CHIP, cpu="*"),
+        "CPU only": inlay.plan(model, CHIP, cpu="*"),
     }
     colours = set()
     for status, each in plans.items():
@@ -134,16 +118,16 @@ def test_each_status_looks_different_and_nothing_on_the_npu_renders(tmp_path, ta
         assert names(tab) == [node.name for node in each.nodes]
         colours.add(tab.locator("#status").evaluate("box => getComputedStyle(box).borderColor"))
     assert len(colours) == len(plans)
-    assert "Nothing can run on the NPU" in tab.inner_text(".verdict")
+    assert "nothing can run on the NPU" in tab.inner_text("#status")
 
 
-def test_the_command_writes_a_page_that_finds_the_largest_partition(tmp_path, tab):
+def test_the_command_writes_a_page(tmp_path, tab):
     net = Net()
     x = net.dense(net.blocker(net.dense(net.blocker(net.dense(net.input())))))
     model, page = net.save(tmp_path, net.dense(x)), tmp_path / "report.html"
     command("explain", model, "--soc", "69", "--no-rewrite", "--html", page)
     tab.goto(page.as_uri())
-    tab.click("#largest button")
+    tab.locator(".box.npu button").last.click()
     assert names(tab) == ["matmul4", "matmul5"]
 
 
@@ -194,20 +178,20 @@ def test_every_section_is_shown_with_no_broken_word(tmp_path, tab, plan):
     )
     long_op = replace(plan.nodes[0], op_type="LayerNormalization")
     precision = Precision("auto", "w8a16", "--min-snr 30", True, 20, 5, trials, [wide])
-    changes = {"precision": precision, "verification": checked, "blockers": []}
+    others = {"precision": precision, "verification": checked, "blockers": []}
     tab.set_viewport_size({"width": 760, "height": 800})
-    show(tab, replace(plan, nodes=[long_op, *plan.nodes[1:]], **changes), tmp_path)
+    show(tab, replace(plan, nodes=[long_op, *plan.nodes[1:]], **others), tmp_path)
     for section, words in {
         "#blocking": "Blockers none",
-        "#rewrites": plan.rewrites[0].rule,
+        "#rewrites": changes.rewrites(plan)[0].rule,
         "#quantisation": "31.0 dB",
-        ".speed >> nth=1": "Estimated NPU time",
+        "#time": "by Qualcomm's estimate",
         "#outputs": "falls short",
         "#hazards": "far louder",
         "#precisions": "w8a16 (chosen)",
     }.items():
         assert words in tab.inner_text(section)
-    fp16, w8a8, w8a16 = (circle.bounding_box() for circle in tab.locator("#trade circle").all())
+    fp16, w8a16, w8a8 = (circle.bounding_box() for circle in tab.locator("#trade circle").all())
     assert (w8a8["x"] < w8a16["x"] < fp16["x"], w8a8["y"] > w8a16["y"] > fp16["y"]) == (True, True)
     assert tab.locator("#rows td").nth(1).bounding_box()["height"] < 30
     for group in ("hazard-0", "wide-0"):

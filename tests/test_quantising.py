@@ -106,7 +106,7 @@ def test_auto_widens_only_what_needs_it_and_shows_the_trade(tmp_path):
     assert "conv0" in plan.precision.kept_wide[0].nodes
     assert stock.estimate(graph)["us"] < 0.9 * trials["w8a16"].estimate_us
     assert stock.snr(*outputs_on_a_new_feed(model, feed)) > 26
-    assert "> w8a8 with w8a16" in text.overview(plan)
+    assert "w8a8 with w8a16. The fastest that meets --min-snr 26" in text.overview(plan)
     assert "4 feeds to calibrate on may miss" in text.overview(plan)
 
 
@@ -114,7 +114,7 @@ def test_auto_keeps_floats_where_nothing_else_meets_the_demand(tmp_path):
     model, feed = dense_model(tmp_path, layers=1)
     flags = {"inputs": feeds_like(feed, 5), "quantize": "auto", "speed": "off", "min_snr": 55}
     plan = inlay.compile(model, artifact_of(model), CHIP, **flags)
-    assert "Kept in fp16, as quantising would not meet --min-snr 55" in text.overview(plan)
+    assert "fp16. Quantising would not meet --min-snr 55" in text.overview(plan)
     with pytest.raises(inlay.VerificationError, match="out of reach with --quantize auto"):
         inlay.compile(model, artifact_of(model), NO_FLOATS, **flags)
 

@@ -16,7 +16,7 @@ from onnx_inlay.compiler.rewrite.rule import rule
 from onnx_inlay.compiler.search import loop
 from onnx_inlay.compiler.search.evaluation import Evaluation
 from onnx_inlay.compiler.search.evaluator import Evaluator
-from onnx_inlay.report import phrases, text
+from onnx_inlay.report import advice, text
 from tests.support import stock
 from tests.support.compiling import artifact_of, cpu_ops
 from tests.support.cpu_target import CpuTarget, TimedTarget, compiled, swapping
@@ -126,7 +126,7 @@ def test_the_estimate_sums_the_partitions_and_says_what_it_leaves_out(tmp_path):
     shown = " ".join(text.overview(plan).split())
     assert "leaves out the CPU's nodes and the crossings" in shown
     assert "no cost for 2 ops, at tanh0, tanh3" in shown
-    assert "--max-partitions 1 would drop 1 partition whose work" in phrases.notes(plan)[0]
+    assert "--max-partitions 1 would drop 1 partition whose work" in advice.notes(plan)[0]
     assert inlay.Plan.from_json(json.dumps(plan.to_dict())) == plan
 
 

@@ -48,7 +48,7 @@ def total_bytes(folder, pattern="*"):
 def test_each_variant_runs_on_stock_and_one_session_serves_them_all(tmp_path):
     out = artifact_of(model := batched_model(tmp_path))
     shown = command("compile", model, "-o", out, "--soc", "69", "--dim", "batch=1,8").stdout
-    assert "model.batch-8.onnx: 100.0% in 1 partition, verified" in shown
+    assert "batch 8  model.batch-8.onnx  100% in 1 partition  verified" in shown
     session = inlay.InferenceSession(out)
     for batch, file in ((1, out), (8, out.with_name("model.batch-8.onnx"))):
         expected = stock.on_cpu(model, feed := feed_of(batch))

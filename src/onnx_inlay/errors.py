@@ -1,5 +1,7 @@
 """One base class, and a subclass for each cause that a caller might handle."""
 
+from typing import Any
+
 
 class InlayError(Exception):
     """Base of every error that onnx-inlay raises. The message names the cause and the way out."""
@@ -31,6 +33,9 @@ class TargetError(InlayError):
 
 class CompileError(InlayError):
     """No artifact can be made as asked."""
+
+    plan: Any = None
+    """The `Plan` that fell short, if the compile got that far."""
 
 
 class VerificationError(CompileError):

@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self, cast
 
 from onnx_inlay.artifact.chat import Chat
+from onnx_inlay.artifact.flow import Branch, Crossing
 from onnx_inlay.artifact.interface import Interface, InterfaceAdvice
 from onnx_inlay.artifact.records import read_record
-from onnx_inlay.artifact.tradeoffs import Measured, Precision, Speed
+from onnx_inlay.artifact.tradeoffs import DeviceMs, Measured, Precision, Speed
 from onnx_inlay.errors import ArtifactError
 
 FORMAT = 1
@@ -131,7 +132,7 @@ class Rewrite:
     exact: bool
     """Is it the same function, rounding apart?"""
     saved_us: int | None = None
-    """By the estimate of the nodes around it. Below zero, it is the price of a cure."""
+    """Its share of what tuning saved the whole. Below zero, it is the price of a cure."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +145,8 @@ class OutputCheck:
     pass_mark: float | None = None
     worst_slice_db: float | None = None
     """Of its worst row, column or channel."""
+    is_marginal: bool = False
+    """It passed, but has lost enough for its task to notice."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +201,7 @@ class Variant:
     npu_share: float
     status: str | None
     snr_db: float | None
+    device_ms: DeviceMs | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -316,6 +320,10 @@ class Plan:
     interface_advice: list[InterfaceAdvice] = field(default_factory=list)
     chat: Chat | None = None
     """Only for a genai folder. The rest of the plan is then for one of its passes."""
+    crossings: list[Crossing] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
+    output_nodes: dict[str, list[str]] = field(default_factory=dict)
+    """The last layer before each output, the nearest node first."""
     npu_share: float = field(init=False)
     """Of the estimated compute, from 0 to 1."""
 

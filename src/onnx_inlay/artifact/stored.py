@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from onnx_inlay.artifact.manifest import Manifest, manifest_of, stored_plan
 from onnx_inlay.artifact.plan import Plan
+from onnx_inlay.artifact.publishing import files_of
 from onnx_inlay.errors import ArtifactError
 from onnx_inlay.formats.source import Source
 
@@ -31,3 +32,13 @@ def _stored(source: Source) -> Stored:
     if manifest is None or plan is None:
         raise ArtifactError(f"{source.name} is not an artifact. Give what `inlay compile` wrote.")
     return Stored(source, manifest, Plan.from_json(plan, source.name))
+
+
+def stored_bytes(path: Path) -> int:
+    """Give the size of all that ships: each variant that is there, or a whole genai folder."""
+    first = _stored(Source.from_file(path))
+    if first.plan.chat:
+        return sum(file.stat().st_size for file in path.parent.iterdir() if file.is_file())
+    others = (first.manifest.path_of(each, path.parent) for each in first.manifest.variants[1:])
+    sources = [first.source, *(Source.from_file(each) for each in others if each.exists())]
+    return sum(file.stat().st_size for file in {file for s in sources for file in files_of(s)})

@@ -34,7 +34,7 @@ class SlowPart:
     """A block of the model, estimated alone."""
 
     nodes: list[str]
-    """Of its first copy, the heaviest first."""
+    """Of every copy. The first copy's heaviest comes first."""
     copies: int
     estimate_us: int
     """Of one copy."""

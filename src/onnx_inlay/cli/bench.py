@@ -76,7 +76,7 @@ def _about_the_emulator(model: Path) -> list[str]:
     from onnx_inlay.artifact.plan import Plan
     from onnx_inlay.formats.source import Source
     from onnx_inlay.isolation import call_in_child
-    from onnx_inlay.report import phrases
+    from onnx_inlay.report import answers
     from onnx_inlay.targets import target_named
 
     stored = stored_plan(Source.from_file(model))
@@ -84,8 +84,8 @@ def _about_the_emulator(model: Path) -> list[str]:
         return []
     if call_in_child(target_named(plan.target.name, plan.target.soc).on_a_device, timeout=60):
         return []
-    estimate = phrases.speed(plan) or ["Compile it with --speed estimate for the NPU's time."]
-    return ["This machine has no NPU, and the emulator's times below mean nothing.", *estimate]
+    warning = "This machine has no NPU, and the emulator's times below mean nothing."
+    return [warning, f"The NPU's time: {answers.time(plan)}"]
 
 
 def _table(stock: "Measurement", ours: "Measurement", workers: int) -> None:

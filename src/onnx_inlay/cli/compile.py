@@ -1,3 +1,5 @@
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,9 @@ from onnx_inlay.cli import options
 from onnx_inlay.cli.config import config_files
 from onnx_inlay.cli.grouped_help import GroupedHelp
 from onnx_inlay.cli.output import show, show_json
+from onnx_inlay.cli.pages import files_read, write_page
 from onnx_inlay.cli.progress import progress
+from onnx_inlay.errors import CompileError, InlayError
 from onnx_inlay.isolation import start_ahead
 
 
@@ -55,9 +59,12 @@ from onnx_inlay.isolation import start_ahead
     help="Write the model as built, for the CPU.",
 )
 @click.option("--jobs", type=click.IntRange(min=1), metavar="N", help="Build N pieces at once.")
+@options.html
 @options.as_json
 @options.verbose
-def compile(model: Path, output: str, soc: str | None, as_json: bool, **keywords: Any) -> None:
+def compile(
+    model: Path, output: str, soc: str | None, html: Path | None, as_json: bool, **keywords: Any
+) -> None:
     """Divide a model between the NPU and the CPU, and verify it.
 
     Example: inlay compile model.onnx -o out/model.onnx --soc SM8750 --inputs sample.npz
@@ -65,14 +72,38 @@ def compile(model: Path, output: str, soc: str | None, as_json: bool, **keywords
     start_ahead("onnx_inlay.targets.qnn")
     start_ahead("onnx_inlay.compiler.prepare.passes")
     start_ahead("onnx_inlay.targets.qnn")
-    from onnx_inlay.artifact.overwriting import protecting
+    from onnx_inlay.artifact.overwriting import check_outputs, protecting, refuse_overwriting
+    from onnx_inlay.artifact.stored import stored_bytes
+    from onnx_inlay.llm.config import first_model
     from onnx_inlay.report.text import overview
 
-    with protecting(config_files()), progress() as report:
+    if html:
+        refuse_overwriting(html, files_read(keywords, model))
+        check_outputs(html, Path(output), keywords["save_graph"])
+    with protecting(config_files()), _failure_on(html, model), progress() as report:
         target = inlay.Qnn(options.chip_or_own(soc), keywords.pop("options"))
         plan = inlay.compile(model, output, target, progress=report, **keywords)
+    size_bytes = stored_bytes(first_model(Path(output)))
+    if html:
+        from onnx_inlay.report.page import page
+
+        write_page(html, page(plan, size_bytes))
     if as_json:
         show_json(plan.to_dict())
     else:
-        print(overview(plan, short=True), end="\n\n")
+        print(overview(plan, size_bytes, short=True), end="\n\n")
         show(f"Wrote {output}. `inlay explain --all` on it shows the whole plan.")
+
+
+@contextlib.contextmanager
+def _failure_on(html: Path | None, model: Path) -> Iterator[None]:
+    """Have a compile that fails write its page too, if one is wanted."""
+    try:
+        yield
+    except InlayError as error:
+        if html:
+            from onnx_inlay.report.page import failure_page
+
+            plan = error.plan if isinstance(error, CompileError) else None
+            write_page(html, failure_page(model.name, str(error), plan))
+        raise

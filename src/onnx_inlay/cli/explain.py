@@ -7,9 +7,9 @@ from click.core import ParameterSource
 
 import onnx_inlay as inlay
 from onnx_inlay.cli import options
-from onnx_inlay.cli.config import config_files
 from onnx_inlay.cli.grouped_help import GroupedHelp
 from onnx_inlay.cli.output import say, show_json
+from onnx_inlay.cli.pages import files_read, write_page
 from onnx_inlay.cli.progress import progress
 
 
@@ -21,9 +21,7 @@ from onnx_inlay.cli.progress import progress
 @click.option("--node", multiple=True, metavar="GLOB", help="Tell all about these nodes.")
 @click.option("--all", "whole", is_flag=True, help="Cut nothing short.")
 @click.option("--profile", type=options.PATH, metavar="FILE.csv", help="Show a run's time by node.")
-@click.option(
-    "--html", type=options.OUTPUT_FILE, metavar="FILE", help="Write a self-contained page."
-)
+@options.html
 @click.option(
     "--annotate", type=options.OUTPUT_FILE, metavar="OUT.onnx", help="Write notes for Netron."
 )
@@ -48,9 +46,7 @@ def explain(
     """
     from onnx_inlay.artifact.manifest import stored_plan
     from onnx_inlay.artifact.overwriting import check_outputs, protecting
-    from onnx_inlay.artifact.publishing import files_of, staged
-    from onnx_inlay.compiler.user_metric import metric_files
-    from onnx_inlay.feeds.given import paths_in
+    from onnx_inlay.artifact.stored import stored_bytes
     from onnx_inlay.formats.source import Source
     from onnx_inlay.report import text
     from onnx_inlay.report.profile import node_times
@@ -59,10 +55,7 @@ def explain(
         model / "model.onnx" if (model / "genai_config.json").is_file() else model
     )
     stored = stored_plan(source)
-    read = [*files_of(source), *paths_in(planning["inputs"]), *config_files()]
-    read += metric_files(planning["metric"])
-    read += [profile] if profile else []
-    read += model.iterdir() if model.is_dir() else []
+    read = [*files_read(planning, model), *filter(None, [profile])]
     click.get_current_context().with_resource(protecting(read))
     check_outputs(html, annotate)
     if stored:
@@ -77,12 +70,11 @@ def explain(
         with progress() as report:
             plan = inlay.plan(model, target, progress=report, **planning)
     times = node_times(plan, profile) if profile else []
+    size_bytes = stored_bytes(Path(source.given)) if stored else None
     if html:
         from onnx_inlay.report.page import page
 
-        with staged(html) as path:
-            path.write_text(page(plan), encoding="utf-8", errors="backslashreplace")
-        say(f"wrote {html}")
+        write_page(html, page(plan, size_bytes))
     if annotate:
         from onnx_inlay.report.annotate import annotate as write_annotated
 
@@ -93,4 +85,4 @@ def explain(
     elif profile:
         print(text.profile(times, whole=whole))
     else:
-        print(text.stories(plan, node) if node else text.overview(plan, whole=whole))
+        print(text.stories(plan, node) if node else text.overview(plan, size_bytes, whole=whole))

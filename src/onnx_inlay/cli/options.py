@@ -326,3 +326,6 @@ def _size(text: str) -> int | str:
     if len(text) > _MOST_DIGITS:
         raise click.BadParameter(f"a number of {len(text):,} digits is past every limit")
     return int(text) if text.isdecimal() else text
+
+
+html = click.option("--html", type=OUTPUT_FILE, metavar="FILE", help="Write a self-contained page.")

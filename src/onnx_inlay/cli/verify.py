@@ -8,6 +8,7 @@ import click
 import onnx_inlay as inlay
 from onnx_inlay.cli import options
 from onnx_inlay.cli.output import say, show, show_json
+from onnx_inlay.cli.pages import files_read, write_page
 from onnx_inlay.cli.progress import progress
 
 if TYPE_CHECKING:
@@ -33,9 +34,7 @@ if TYPE_CHECKING:
 @click.option(
     "--captured", type=options.PATH, metavar="DIR", help="Judge the outputs that it wrote there."
 )
-@click.option(
-    "--html", type=options.OUTPUT_FILE, metavar="FILE", help="Write a self-contained page."
-)
+@options.html
 @options.timeout
 @options.as_json
 @options.verbose
@@ -44,18 +43,19 @@ def verify(artifact: Path, source: Path, html: Path | None, as_json: bool, **key
 
     Example: inlay verify out/model.onnx --source model.onnx --inputs sample.npz
     """
+    from onnx_inlay.artifact.overwriting import refuse_overwriting
     from onnx_inlay.llm.config import first_model
     from onnx_inlay.report.text import verification
 
-    artifact = first_model(artifact)
     if html:
-        _refuse_an_input(html, artifact, source, keywords)
+        refuse_overwriting(html, files_read(keywords, artifact, source))
+    artifact = first_model(artifact)
     if keywords["captured"] and keywords["inputs"]:
         say("warning: --captured judges the feeds in its folder, so --inputs does nothing")
     with progress() as report:
         found = inlay.verify(artifact, source, progress=report, **keywords)
     if html:
-        _write_page(html, artifact, found)
+        write_page(html, _page(artifact, found))
     if as_json:
         show_json(found.to_dict())
     elif folder := keywords["save_feeds"]:
@@ -65,31 +65,13 @@ def verify(artifact: Path, source: Path, html: Path | None, as_json: bool, **key
     sys.exit(1 if found.status == "failed" else 0)
 
 
-def _refuse_an_input(html: Path, artifact: Path, source: Path, keywords: dict[str, Any]) -> None:
-    from onnx_inlay.artifact.overwriting import refuse_overwriting
-    from onnx_inlay.artifact.publishing import files_of
-    from onnx_inlay.compiler.user_metric import metric_files
-    from onnx_inlay.feeds.given import paths_in
-    from onnx_inlay.feeds.raw import files_in
-    from onnx_inlay.formats.source import Source
-    from onnx_inlay.llm.config import first_model
-
-    models = filter(None, [artifact, first_model(source), keywords["reference"]])
-    read = [file for model in models for file in files_of(Source.from_file(model))]
-    read += [*source.iterdir(), *artifact.parent.glob("*.json")] if source.is_dir() else []
-    read += [*paths_in(keywords["inputs"]), *metric_files(keywords["metric"])]
-    for folder in filter(None, [keywords["captured"], keywords["save_feeds"]]):
-        read += files_in(folder)
-    refuse_overwriting(html, read)
-
-
-def _write_page(html: Path, artifact: Path, found: "Verification") -> None:
-    """The artifact's own, with this result in place of its compile's."""
-    from onnx_inlay.artifact.publishing import staged
-    from onnx_inlay.artifact.stored import stored_variants
+def _page(artifact: Path, found: "Verification") -> str:
+    """Give the artifact's own, with this result in place of all that its compile found."""
+    from onnx_inlay.artifact.stored import stored_bytes, stored_variants
     from onnx_inlay.report.page import page
 
-    plan = replace(stored_variants(artifact)[0].plan, verification=found)
-    with staged(html) as path:
-        path.write_text(page(plan), encoding="utf-8", errors="backslashreplace")
-    say(f"wrote {html}")
+    plan = stored_variants(artifact)[0].plan
+    variants = [replace(each, status=None, snr_db=None) for each in plan.variants]
+    chat = plan.chat and replace(plan.chat, quality=None)
+    plan = replace(plan, verification=found, variants=variants, chat=chat)
+    return page(plan, stored_bytes(artifact))

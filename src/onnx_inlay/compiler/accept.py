@@ -1,7 +1,8 @@
 """Run an artifact's own files as its user will, and hold what they give against the marks."""
 
+import contextlib
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -25,7 +26,7 @@ from onnx_inlay.compiler.ir.graph import is_random
 from onnx_inlay.compiler.ir.randomness import seeded
 from onnx_inlay.compiler.request import Checks, Job, Request
 from onnx_inlay.compiler.user_metric import worst_feed
-from onnx_inlay.errors import VerificationError
+from onnx_inlay.errors import CompileError, VerificationError
 from onnx_inlay.feeds.conversions import decoded, encoded
 from onnx_inlay.formats import schema
 from onnx_inlay.formats.source import Source
@@ -82,6 +83,16 @@ def with_verification(plan: Plan, found: Verification, note: str | None) -> Plan
         found, edges=scope.edges, hazards=scope.hazards, ranges=scope.ranges, effort=scope.effort
     )
     return replace(plan, verification=found, notes=[*plan.notes, *filter(None, [note])])
+
+
+@contextlib.contextmanager
+def blaming(plan: Plan) -> Iterator[None]:
+    """Have a compile that fails within the block carry this plan, for its report."""
+    try:
+        yield
+    except CompileError as error:
+        error.plan = plan
+        raise
 
 
 def require(found: Verification, request: Request, model: str) -> None:
@@ -156,7 +167,7 @@ def evidence(exam: Exam, outputs: Sequence[Feed] | ChildError, devices: Devices)
         caveats = _of_slices(verdicts.values())
     else:
         verdicts = end.judge(outputs, exam.on_npu)
-        caveats = [*_of_low_scores(verdicts.values(), exam), *_of_accuracy_levels(end, outputs)]
+        caveats = [*_of_low_scores(verdicts.values()), *_of_accuracy_levels(end, outputs)]
     in_order = {value.name: verdicts.get(value.name) for value in end.graph.model.graph.output}
     return replace(
         known,
@@ -196,17 +207,15 @@ def _doubts(end: EndToEnd) -> list[str]:
     return []
 
 
-def _of_low_scores(verdicts: Collection[Verdict], exam: Exam) -> list[str]:
+def _of_low_scores(verdicts: Collection[Verdict]) -> list[str]:
     low = [found for found in verdicts if found.score.overall < CLEAN.overall]
     if not low:
         return []
     simulated = [found.simulated.overall for found in low if found.simulated]
     noise = f": the noise model gives {min(simulated):.1f} dB" if simulated else ""
     if any(found.outcome == "wrong" for found in low):
-        way_out = "" if exam.emulation.effort == "thorough" else ". --effort thorough looks for why"
-        return [f"the error is more than rounding explains{noise}{way_out}"]
-    way_out = "" if exam.checks.demands else ". Judge it by its task, or set --min-snr"
-    return [f"rounding adds up in this model{noise}{way_out}"]
+        return [f"the error is more than rounding explains{noise}"]
+    return [f"rounding adds up in this model{noise}"]
 
 
 def _of_accuracy_levels(end: EndToEnd, outputs: Sequence[Feed]) -> list[str]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from onnx_inlay.artifact.overwriting import check_variants
 from onnx_inlay.artifact.plan import Plan, Verification
-from onnx_inlay.compiler.accept import accept, require, with_verification
+from onnx_inlay.compiler.accept import accept, blaming, require, with_verification
 from onnx_inlay.compiler.advice.adviser import advise
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.packaging import listed, package, save_graphs, store_plans, variant_paths
@@ -64,8 +64,9 @@ def compile(
     notes = package(variants, paths, unshared, devices, progress)
     exams = [each.exam for each in variants]
     found = [accept(*each, devices, progress) for each in zip(paths, exams, strict=True)]
-    for verification in found:
-        require(verification, request, jobs[0].source.name)
+    for variant, verification in zip(variants, found, strict=True):
+        with blaming(with_verification(variant.plan, verification, None)):
+            require(verification, request, jobs[0].source.name)
     if request.packaging != unshared:
         notes = package(variants, paths, request.packaging, devices, progress)
 

@@ -1,13 +1,15 @@
 """The stage that searches for one candidate's recipe, and describes what that gives."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from onnx_inlay.artifact.interface import InterfaceAdvice
 from onnx_inlay.artifact.plan import Plan, Verification
-from onnx_inlay.compiler.accept import Exam
+from onnx_inlay.compiler.accept import Exam, blaming
 from onnx_inlay.compiler.compare.end_to_end import EndToEnd
 from onnx_inlay.compiler.compare.status import Evidence
 from onnx_inlay.compiler.diagnose.ruinous_scales import ruinous_scales
@@ -77,9 +79,10 @@ def place(candidate: Candidate, repairs: Repairs, advise: Advise) -> Variant:
         rules,
         _outcome(best, is_compared) if builds else None,
     )
-    evaluator.checks.require_share(plan)
     exam = _exam(best, best.end_to_end if is_compared else None)
     plan = replace(_timed(plan, best), interface_advice=_interface_advice(best))
+    with blaming(plan):
+        evaluator.checks.require_share(plan)
     return Variant(replace(plan, verification=scope), best, exam)
 
 
@@ -138,12 +141,7 @@ def _timed(plan: Plan, best: Evaluation) -> Plan:
     plan = with_speed(plan, best.cut, best.estimates, best.untuned.time, best.target)
     if not (evaluator.tunes and plan.speed):
         return plan
-    made = [rewrite for rewrite in best.recipe.rewrites if rewrite.cures != "refused"]
-    saved: dict[tuple[str, str, bool], int] = {}
-    for rewrite, found in zip(made, evaluator.times(made), strict=True):
-        if found.saved is not None:
-            row = rewrite.rule, rewrite.why, rewrite.exact
-            saved[row] = saved.get(row, 0) + found.saved
+    saved = _savings(best, plan.speed.untuned_us - plan.speed.estimate_us)
     rows = [replace(r, saved_us=saved.get((r.rule, r.why, r.exact))) for r in plan.rewrites]
     # Where a call takes longer than the work does, no part is worth making faster.
     is_slight = plan.speed.estimate_us < 1000 * (plan.speed.call_ms or 0)
@@ -151,6 +149,19 @@ def _timed(plan: Plan, best: Evaluation) -> Plan:
         return replace(plan, rewrites=rows)
     slowest = slowest_parts(best.cut, best.devices.npu, evaluator.progress)
     return replace(plan, rewrites=rows, speed=replace(plan.speed, slowest=slowest))
+
+
+def _savings(best: Evaluation, total_us: int) -> dict[tuple[str, str, bool], int]:
+    """Share out what tuning saved the whole, by what each rule saved nearby. A cure only costs."""
+    made = [rewrite for rewrite in best.recipe.rewrites if rewrite.cures != "refused"]
+    gains, prices = Counter[tuple[str, str, bool]](), Counter[tuple[str, str, bool]]()
+    for rewrite, found in zip(made, best.evaluator.times(made), strict=True):
+        account = gains if rewrite.cures == "slow" else prices
+        account[rewrite.rule, rewrite.why, rewrite.exact] += found.saved or 0
+    gains = +gains
+    ends = (round(total_us * so_far / gains.total()) for so_far in accumulate(gains.values()))
+    shares = (end - start for start, end in pairwise([0, *ends]))
+    return {row: us for row, us in prices.items() if us < 0} | dict(zip(gains, shares, strict=True))
 
 
 def _interface_advice(best: Evaluation) -> list[InterfaceAdvice]:

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from onnx_inlay.artifact.plan import ChipCheck, Plan, Verification
 from onnx_inlay.artifact.tradeoffs import ChipTime
-from onnx_inlay.compiler.accept import accept, require
+from onnx_inlay.compiler.accept import accept, blaming, require, with_verification
 from onnx_inlay.compiler.execution.devices import Devices, Progress
 from onnx_inlay.compiler.packaging import package
 from onnx_inlay.compiler.placing import Variant
 from onnx_inlay.compiler.request import Request
-from onnx_inlay.compiler.speed.summary import device_ms, workload
+from onnx_inlay.compiler.speed.summary import call_ms, device_ms, workload
 from onnx_inlay.compiler.verifying import worst_of
 from onnx_inlay.errors import VerificationError
 from onnx_inlay.isolation import ChildError
@@ -42,11 +42,9 @@ def accept_on_each_chip(
             package(variants, paths, request.packaging, own, progress)
             pairs = zip(paths, variants, strict=True)
             found[chip.soc] = [accept(path, each.exam, own, progress) for path, each in pairs]
-        try:
-            for verification in found[chip.soc]:
-                require(verification, request, variants[0].exam.job.source.name)
-        except VerificationError as error:
-            raise VerificationError(f"for {chip.soc}, {error}") from None
+        for variant, verification in zip(variants, found[chip.soc], strict=True):
+            with blaming(with_verification(variant.plan, verification, None)):
+                _require_on(chip, verification, request, variant.exam.job.source.name)
     return [
         _on_all(dict(zip(found, row, strict=True))) for row in zip(*found.values(), strict=True)
     ]
@@ -59,12 +57,22 @@ def for_each_chip(variant: Variant, target: Target) -> Variant:
     return variant._replace(plan=_timed(replace(plan, target=record), variant, chips))
 
 
+def _require_on(chip: Target, found: Verification, request: Request, model: str) -> None:
+    try:
+        require(found, request, model)
+    except VerificationError as error:
+        raise VerificationError(f"for {chip.soc}, {error}") from None
+
+
 def _timed(plan: Plan, variant: Variant, chips: Sequence[Target]) -> Plan:
     if plan.speed is None or isinstance(estimates := variant.evaluation.estimates, ChildError):
         return plan
     work = workload(variant.evaluation.cut, estimates)
-    times = [ChipTime(c.soc, device_ms(c, work)) for c in chips if isinstance(c, Estimates)]
-    return replace(plan, speed=replace(plan.speed, device_ms=times[0].device_ms, chips=times))
+    timed = [chip for chip in chips if isinstance(chip, Estimates)]
+    times = [ChipTime(chip.soc, device_ms(chip, work)) for chip in timed]
+    first = times[0].device_ms
+    call = call_ms(timed[0]) if first else None
+    return replace(plan, speed=replace(plan.speed, device_ms=first, call_ms=call, chips=times))
 
 
 def _on_all(by_chip: dict[str, Verification]) -> Verification:

@@ -17,7 +17,7 @@ from onnx_inlay.errors import InlayError
 from onnx_inlay.isolation import ChildError, call_in_child
 from onnx_inlay.ort.sessions import open_stock
 from onnx_inlay.ort.versions import NEWEST_TESTED, is_newer, require_compiling
-from onnx_inlay.report import phrases
+from onnx_inlay.report import accuracy, phrases
 from onnx_inlay.runtime.session import InferenceSession
 from onnx_inlay.storage.store import Store
 from onnx_inlay.targets.qnn import Qnn, plugin
@@ -121,4 +121,5 @@ def _compiling(folder: Path, target: Qnn) -> str:
     plan = compile_model(model, folder / "out.onnx", target, inputs=feed, cache=folder)
     if not plan.npu_partitions:
         raise InlayError(f"the plugin took nothing for {target.soc}. Try --soc with a newer chip.")
-    return f"a tiny model for {target.soc}. {phrases.verification(plan)}"
+    assert plan.verification is not None
+    return f"a tiny model for {target.soc}. {accuracy.status(plan.verification)}"

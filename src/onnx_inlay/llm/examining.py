@@ -134,7 +134,7 @@ def _too_slow(
 
     # The last step reads all that was cached, and a first token takes the largest values.
     first, *others = passes
-    last, *others = sorted(reversed(others), key=lambda each: each.tokens)
+    last, *others = sorted(others, key=lambda each: (each.tokens, -each.start))
     ranked = [last, first, *others]
     return ranked[affordable_passes(candidate.judge.checks.effort, [*map(cost, ranked)]) :]
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from onnx_inlay.artifact.overwriting import check_variants
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.compiler import forecast
-from onnx_inlay.compiler.accept import accept, require
+from onnx_inlay.compiler.accept import accept, blaming, require
 from onnx_inlay.compiler.compare.status import Evidence, status
 from onnx_inlay.compiler.emit.assembly import store_plan
 from onnx_inlay.compiler.execution.devices import Devices, Progress
@@ -80,15 +80,16 @@ def compile_folder(
 
         variants, examined = _built(chosen, paths)
         passes = _plans(chosen, variants)
-        request.checks.require_share(passes["prompt"])
         found = _accepted(variants, paths, examined, request, devices, progress)
-        require(found, request, str(folder.decoder.folder))
+        passes = summary.completed(passes, paths, found, examined.quality)
+        with blaming(passes["prompt"]):
+            request.checks.require_share(passes["prompt"])
+            require(found, request, str(folder.decoder.folder))
 
         if request.packaging.share_weights:
             shared = replace(request.packaging, sharing=[file.layers.stop for file in paths])
             package([*variants.values()], [*paths.values()], shared, devices, progress)
         save_graphs([*variants.values()], graphs)
-    passes = summary.completed(passes, paths, found, examined.quality)
     for file, path in paths.items():
         store_plan(path, passes.get(file.kind, passes["prompt"]))
     write_config(folder.decoder, paths, target.genai_provider(), chosen.tried[-1].design.padding)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from onnx_inlay.artifact.flow import Branch, Crossing
 from onnx_inlay.artifact.plan import Blocker, Node, Partition, Plan, Repair, Rewrite
 from onnx_inlay.artifact.tradeoffs import Speed
 from onnx_inlay.compiler.ir.graph import DEQUANTISE, QUANTISE
@@ -21,11 +22,15 @@ _AS_ASKED = Reason(
     "Pass --attention npu in their place.",
 )
 _LACKING = Reason("the NPU's form of attention lacks one of its features", "No flag helps.")
+_UPKEEP = "it counts tokens, makes the mask or writes the cache"
 _FOLDED = "folded away, as the compiled models need no mask and hold their own constants"
+_Numbers = Sequence[Sequence[int]]
+"""For each file, the new numbers of its partitions."""
 
 
 def merged(design: Design, plans: Sequence[Plan]) -> Plan:
-    partitions, parts = _in_a_row(plans)
+    partitions, numbers = _in_a_row(plans)
+    parts = _parts(plans, numbers)
     fallback = next((each for each in partitions if each.device == "npu"), partitions[0])
     nodes = [
         _row(name, op_type, parts[name], design)
@@ -56,27 +61,71 @@ def merged(design: Design, plans: Sequence[Plan]) -> Plan:
         speed=_speed(plans),
         interface=None,
         interface_advice=[],
+        crossings=_crossings(plans, numbers),
+        branches=_branches(plans, numbers, nodes),
+        output_nodes={name: _users(last) for name, last in plans[-1].output_nodes.items()},
     )
 
 
-def _in_a_row(plans: Sequence[Plan]) -> tuple[list[Partition], dict[str, list[Node]]]:
-    """Number all the partitions, and list the nodes that each of the user's became."""
+def _in_a_row(plans: Sequence[Plan]) -> tuple[list[Partition], _Numbers]:
+    """Number all the partitions. Neighbours on the CPU become one."""
     partitions: list[Partition] = []
-    parts: dict[str, list[Node]] = {}
+    numbers: list[list[int]] = []
     for plan in plans:
-        numbers = []
+        numbers.append([])
         for each in plan.partitions:
             if each.device == "cpu" and partitions and partitions[-1].device == "cpu":
                 last = partitions.pop()
                 each = replace(each, input_bytes=last.input_bytes, macs=last.macs + each.macs)
-            numbers.append(len(partitions))
+            numbers[-1].append(len(partitions))
             partitions.append(replace(each, index=len(partitions), nodes=[]))
+    return partitions, numbers
+
+
+def _parts(plans: Sequence[Plan], numbers: _Numbers) -> dict[str, list[Node]]:
+    """List the nodes that each of the user's became."""
+    parts: dict[str, list[Node]] = {}
+    for plan, own in zip(plans, numbers, strict=True):
         for node in plan.nodes:
             if not node.folded and node.op_type not in (QUANTISE, DEQUANTISE):
-                places = [numbers[index] for index in node.partitions]
-                moved = replace(node, partition=numbers[node.partition], partitions=places)
+                places = [own[index] for index in node.partitions]
+                moved = replace(node, partition=own[node.partition], partitions=places)
                 parts.setdefault(origin_of(node.name), []).append(moved)
-    return partitions, parts
+    return parts
+
+
+def _crossings(plans: Sequence[Plan], numbers: _Numbers) -> list[Crossing]:
+    """One file's output is the input of that name in the files after it."""
+    outputs: dict[str, Crossing] = {}
+    found: list[Crossing] = []
+    for plan, own in zip(plans, numbers, strict=True):
+        for each in plan.crossings:
+            source, target = (
+                None if end is None else own[end] for end in (each.source, each.target)
+            )
+            if source is None and each.tensor in outputs:
+                source = outputs[each.tensor].source
+            moved = replace(each, source=source, target=target)
+            if target is None:
+                outputs[each.tensor] = moved
+            else:
+                found.append(moved)
+    read = {each.tensor for each in found}
+    found += (each for name, each in outputs.items() if name not in read)
+    return [each for each in dict.fromkeys(found) if each.source != each.target]
+
+
+def _branches(plans: Sequence[Plan], numbers: _Numbers, nodes: Sequence[Node]) -> list[Branch]:
+    causes = {node.name: node.reason for node in nodes if node.device == "cpu"}
+    found = []
+    for plan, own in zip(plans, numbers, strict=True):
+        for each in plan.branches:
+            names = [name for name in _users(each.nodes) if name in causes]
+            cause = str(causes[names[0]]) if names else each.cause
+            if not names and any(name.endswith(ON_HOST) for name in each.nodes):
+                cause = _UPKEEP
+            found.append(replace(each, partition=own[each.partition], nodes=names, cause=cause))
+    return found
 
 
 def _row(name: str, op_type: str, parts: Sequence[Node], design: Design) -> Node:

@@ -1,7 +1,8 @@
 """Phrases for an artifact that serves several chips, and for the times that a device measured."""
 
 from onnx_inlay.artifact.plan import Plan, Verification
-from onnx_inlay.artifact.tradeoffs import DeviceMs, Measured
+from onnx_inlay.artifact.tradeoffs import Measured
+from onnx_inlay.report.phrases import estimate
 
 
 def rows(plan: Plan) -> list[tuple[str, str]]:
@@ -14,7 +15,9 @@ def rows(plan: Plan) -> list[tuple[str, str]]:
         facts[check.soc].append(f"{check.status}{score}")
     for time in plan.speed.chips if plan.speed else ():
         unknown = "no published latencies to estimate from"
-        facts[time.soc].append(_estimate(time.device_ms) if time.device_ms else unknown)
+        facts[time.soc].append(
+            f"estimated at {estimate(time.device_ms)}" if time.device_ms else unknown
+        )
     return [(soc, "; ".join(known)) for soc, known in facts.items()]
 
 
@@ -29,12 +32,7 @@ def _beside(time: Measured) -> str:
     if time.host == "emulator":
         said = f"Measured {time.milliseconds:,.3g} ms on the emulator, whose times mean nothing."
     if time.device_ms:
-        return f"{said} The NPU's part was {_estimate(time.device_ms)}."
+        return f"{said} The NPU's part was estimated at {estimate(time.device_ms)}."
     if time.estimate_us is None:
         return f"{said} It was compiled with no estimate."
     return f"{said} The NPU's part was estimated at {time.estimate_us:,} us on the reference chip."
-
-
-def _estimate(time: DeviceMs) -> str:
-    low, typical, high = (f"{float(f'{ms:.2g}'):,g}" for ms in (time.low, time.typical, time.high))
-    return f"estimated at {typical} ms ({low} to {high})"

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 from onnx_inlay.artifact.plan import Demands, OutputCheck, Status, Verification
 from onnx_inlay.compiler.compare.judge import Verdict
 from onnx_inlay.compiler.compare.marks import (
+    CLEAN,
     FAR_WORSE,
+    GOOD,
+    USABLE,
     USABLE_DIVERGENCE,
     Marks,
     Quantised,
@@ -46,7 +49,7 @@ class Evidence:
 def status(evidence: Evidence, demands: Demands) -> Verification:
     """Hold the evidence against the caller's demands, or else against the usual marks."""
     marks, doubts = _marks(evidence, demands), list(evidence.doubts)
-    checks = [_check(name, found, marks, demands) for name, found in evidence.verdicts.items()]
+    checks = [_check(name, evidence, marks, demands) for name in evidence.verdicts]
     caveats = [*evidence.ruinous_scales, *evidence.caveats]
     if demands.min_metric is not None and evidence.metric is None:
         usual = output_marks(evidence.quantised, Demands(demands.min_snr))
@@ -144,8 +147,8 @@ def _snr_db(evidence: Evidence, least: float) -> float | None:
     return round(min(figures), 1) if figures else None
 
 
-def _check(name: str, verdict: Verdict | None, marks: Marks, demands: Demands) -> OutputCheck:
-    if verdict is None:
+def _check(name: str, evidence: Evidence, marks: Marks, demands: Demands) -> OutputCheck:
+    if (verdict := evidence.verdicts[name]) is None:
         return OutputCheck(name, "random", None, None)
     score, passed = verdict.score, _passes(verdict, marks, demands)
     if score.metric != "snr":
@@ -153,4 +156,7 @@ def _check(name: str, verdict: Verdict | None, marks: Marks, demands: Demands) -
         return OutputCheck(name, score.metric, round(score.agreement, 4), passed, share)
     mark = round(marks.overall, 1) if marks.overall > BROKEN + 1 else None
     part = None if score.overall == BROKEN else round(score.slice, 1)
-    return OutputCheck(name, "snr", round(score.overall, 1), passed, mark, part)
+    ample = CLEAN if evidence.quantised == "no" else GOOD
+    is_low = score.overall < ample.overall or score.slice < USABLE.slice
+    is_marginal = passed and is_low and not demands and evidence.divergence is None
+    return OutputCheck(name, "snr", round(score.overall, 1), passed, mark, part, is_marginal)

@@ -54,7 +54,7 @@ def failure_in(result: Verdict | PieceError | None) -> PieceError | None:
     if not isinstance(result, Verdict):
         return result
     score = result.score
-    detail = f"gives {score}" if score.overall == BROKEN else f"is wrong: {score} against the CPU"
+    detail = f"gave {score}" if score.overall == BROKEN else f"was wrong: {score} against the CPU"
     return (
         PieceError("comparing", f"the NPU {detail}", score) if result.outcome == "wrong" else None
     )

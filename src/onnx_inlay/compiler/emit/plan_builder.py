@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from onnx_inlay._version import __version__
 from onnx_inlay.artifact import plan as record
+from onnx_inlay.compiler.emit import flow
 from onnx_inlay.compiler.emit.blockers import Causes
 from onnx_inlay.compiler.emit.edges import as_shipped, edge_notes, interface_of, left_out
 from onnx_inlay.compiler.emit.node_rows import NodeRows, RuleAdvice
@@ -52,12 +53,13 @@ def build_plan(
     }
     nodes = [replace(node, next_step=steps.get(node.name, node.next_step)) for node in nodes]
     in_float = (node for node in sorted(cut.placement.in_float) if node not in cut.on_cpu)
+    partitions = tables.partitions(nodes, outcome)
     return record.Plan(
         record.FORMAT,
         Path(job.source.name).name,
         record.TargetRecord(target.name, target.soc, target.sdk_version, dict(target.options)),
         job.sizes.named,
-        tables.partitions(nodes, outcome),
+        partitions,
         nodes,
         [fusion for _, fusion in fusions],
         blockers,
@@ -72,6 +74,9 @@ def build_plan(
         kept_outputs=list(job.kept_outputs),
         in_float=cut.prepared.user_nodes(in_float),
         interface=interface_of(cut, job.conversion),
+        crossings=list(flow.crossings(cut)),
+        branches=list(flow.branches(cut, partitions)),
+        output_nodes=flow.output_nodes(cut.prepared),
     )
 
 

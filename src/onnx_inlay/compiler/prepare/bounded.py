@@ -26,7 +26,7 @@ class Bounded(NamedTuple):
     graph: Graph
     provenance: Provenance
     held: Mapping[str, Reason]
-    note: str
+    notes: list[str]
 
 
 def bounded(job: Job, graph: Graph, provenance: Provenance, cpu: Cpu) -> Bounded:
@@ -51,13 +51,10 @@ def bounded(job: Job, graph: Graph, provenance: Provenance, cpu: Cpu) -> Bounded
     new = (t for t in result.model.graph.initializer if t.name not in graph.digests)
     digests = {**graph.digests, **{t.name: digest(t.SerializeToString()) for t in new}}
     padded = Graph(result.model, graph.folder, values, digests)
-    limits = " and ".join(f"{name} up to {bound}" for name, bound in job.sizes.bounds)
-    note = f"It takes {limits}. Shorter inputs are padded, so they take as long as the longest"
+    notes = []
     if result.waste > 1.05:
-        note += f". For {job.feed_labels[0]} that is {result.waste:.1f} times the work"
-    if result.waste > 2:
-        note += ". To waste less, give --up-to a list, such as 16,64"
-    return Bounded(padded, _traced(provenance, graph, padded, result), result.held, f"{note}.")
+        notes.append(f"Padding makes {job.feed_labels[0]} {result.waste:.1f} times the work.")
+    return Bounded(padded, _traced(provenance, graph, padded, result), result.held, notes)
 
 
 def _padded(

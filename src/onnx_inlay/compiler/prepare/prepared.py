@@ -145,10 +145,11 @@ class Preparer:
             return Prepared(
                 graph, provenance, notes + self._count_bodies(graph), held_for_windows(graph)
             )
-        graph, provenance, held, note = bounded(job, graph, provenance, self._cpu)
+        graph, provenance, held, notes = bounded(job, graph, provenance, self._cpu)
         held = {**held_for_windows(graph), **held}
         observe_sizes(replace(job, feeds=[job.size_feeds[1]]), graph, self._cpu)
-        return Prepared(graph, provenance, [*data["notes"], note, *self._count_bodies(graph)], held)
+        notes = [*data["notes"], *notes, *self._count_bodies(graph)]
+        return Prepared(graph, provenance, notes, held)
 
     def _count_bodies(self, graph: Graph) -> list[str]:
         if not any(any(schema.subgraphs(node)) for node in graph.nodes):

@@ -48,8 +48,8 @@ class Search:
                 if self._is_open(issue, steps[index], handled):
                     revised, issue = self._treat(revised, issue, steps[index])
                     handled.update(issue.nodes)
-            is_cure_alld = revised is current and rejected == len(self.rejections)
-            index = index + 1 if is_cure_alld else 0
+            is_settled = revised is current and rejected == len(self.rejections)
+            index = index + 1 if is_settled else 0
             if steps is self._finders:
                 self._repairs.announce(current, revised)
             current = revised

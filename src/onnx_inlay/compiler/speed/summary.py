@@ -32,7 +32,7 @@ def with_speed(
     ]
     total = sum(estimate.microseconds for estimate in estimates)
     work = workload(cut, estimates)
-    on_device, one_call = device_ms(target, work), target.device_time(Workload(0, 0, 0, calls=1))
+    on_device = device_ms(target, work)
     speed = Speed(
         estimate_us=total,
         untuned_us=untuned_us or total,
@@ -41,7 +41,7 @@ def with_speed(
         uncosted_ops=sum(estimate.uncosted_ops for estimate in estimates),
         spilt_bytes=sum(estimate.spilt_bytes for estimate in estimates),
         reference_chip=target.reference_chip,
-        call_ms=round(one_call.typical, 3) if on_device and one_call else None,
+        call_ms=call_ms(target) if on_device else None,
     )
     return replace(plan, partitions=partitions, speed=speed)
 
@@ -49,6 +49,11 @@ def with_speed(
 def device_ms(target: Estimates, work: Workload) -> DeviceMs | None:
     time = target.device_time(work)
     return DeviceMs(*(float(f"{ms:.3g}") for ms in time)) if time else None
+
+
+def call_ms(target: Estimates) -> float | None:
+    time = target.device_time(Workload(0, 0, 0, calls=1))
+    return round(time.typical, 3) if time else None
 
 
 def slowest_parts(cut: Cut, npu: Npu, progress: Progress) -> list[SlowPart]:
@@ -59,7 +64,7 @@ def slowest_parts(cut: Cut, npu: Npu, progress: Progress) -> list[SlowPart]:
         heaviest = sorted(copies[0], key=lambda node: -macs(graph, node))
         with contextlib.suppress(ChildError):
             found = npu.estimate(cut_out(graph, copies[0], cut.placement.exposed))
-            names = cut.prepared.user_nodes(heaviest)
+            names = cut.prepared.user_nodes(chain(heaviest, *copies[1:]))
             return SlowPart(names, len(copies), found.microseconds, found.spilt_bytes)
         return None
 

@@ -15,7 +15,7 @@ for (const node of nodes) {
 }
 
 function matching(asked) {
-  const group = Object.hasOwn(groups, asked.get("group")) && new Set(groups[asked.get("group")]);
+  const group = Object.hasOwn(groups, asked.get("group")) && new Set(groups[asked.get("group")].rows);
   const terms = (asked.get("search") ?? "").toLowerCase().split(/\s+/);
   const found = nodes.filter(
     (node, position) =>
@@ -48,7 +48,7 @@ function draw(most = limit) {
   const group = asked.get("group");
   element("rows").replaceChildren(...found.slice(0, most).map(rowFor));
   const [some, all] = [found, nodes].map((list) => list.length.toLocaleString("en"));
-  const within = Object.hasOwn(groups, group) ? `, in ${describe(group)}` : "";
+  const within = Object.hasOwn(groups, group) ? `: ${groups[group].title}` : "";
   element("count").textContent = `${some} of ${all}${within}`;
   element("ungroup").hidden = !within;
   element("empty").hidden = found.length > 0;
@@ -60,11 +60,6 @@ function draw(most = limit) {
   for (const button of buttons) {
     button.setAttribute("aria-pressed", button.dataset.group === group);
   }
-}
-
-function describe(group) {
-  const [kind, index] = group.split("-");
-  return `${kind} ${Number(index) + (kind !== "partition")}`;
 }
 
 function followTheAddress() {
@@ -79,19 +74,17 @@ function followTheAddress() {
 
 function go(entries, method = "pushState") {
   const asked = new URLSearchParams(entries.filter(([, value]) => value));
-  history[method](null, "", `#${asked}`);
+  const isNew = `${asked}` !== `${filters()}`;
+  history[isNew ? method : "replaceState"](null, "", `#${asked}`);
   followTheAddress();
 }
 
 for (const button of buttons) {
   button.addEventListener("click", () => {
-    const chosen = button.dataset.group !== filters().get("group");
-    go([["group", chosen && button.dataset.group], ["sort", element("sort").value]]);
-    if (chosen) {
-      cameFrom = button;
-      element("count").focus({ preventScroll: true });
-      element("nodes").scrollIntoView();
-    }
+    go([["group", button.dataset.group], ["sort", element("sort").value]]);
+    cameFrom = button;
+    element("count").focus({ preventScroll: true });
+    element("nodes").scrollIntoView();
   });
 }
 form.addEventListener("input", (event) => {
@@ -118,7 +111,7 @@ followTheAddress();
 if (filters().has("group")) element("nodes").scrollIntoView();
 for (const list of document.querySelectorAll(".scrolls")) {
   if (list.scrollHeight > list.clientHeight) {
-    const textContent = `Scroll this list to see all ${list.children.length}.`;
+    const textContent = `Scroll this to see all ${list.dataset.count ?? list.children.length}.`;
     list.after(Object.assign(document.createElement("p"), { textContent, className: "cut quiet" }));
   }
 }
