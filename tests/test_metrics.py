@@ -78,6 +78,15 @@ def test_rows_are_compared_as_sets():
     assert metrics.rows(kept, kept + 1, axis=0).agreement == 0
 
 
+@pytest.mark.parametrize(("keys", "metric"), [(np.int64, "snr"), (np.float32, "rows")])
+def test_only_an_order_that_rounding_can_change_makes_rows(keys, metric):
+    net = Net()
+    lengths = net.input(name="lengths", value=keys([3, 9, 1, 4]))
+    _, order = net.TopK(lengths, np.int64([4]), outputs=2)
+    sorted_rows = net.Gather(net.input(), order)
+    assert score(net, sorted_rows, lambda expected: expected[::-1]).metric == metric
+
+
 def test_the_rows_that_both_sides_have_get_a_score_in_decibels():
     kept = np.arange(60.0).reshape(20, 3)
     assert metrics.rows(kept, 1.01 * kept[::-1], axis=0).overall == pytest.approx(40)

@@ -19,15 +19,14 @@ class NodeWriter:
     def op(self, op_type: str, *operands: Any, output: str = "", **attributes: Any) -> str:
         """Add a node, and give its result's name. An operand that is no name becomes a constant."""
         name = f"{self._prefix}{op_type}{len(self.nodes)}"
-        inputs = [self._operand(each) for each in operands]
+        inputs = [each if isinstance(each, str) else self.constant(each) for each in operands]
         node = schema.make_node(op_type, inputs, [output or name], **attributes)
         node.name = name
         self.nodes.append(node)
         return output or name
 
-    def _operand(self, value: Any) -> str:
-        if isinstance(value, str):
-            return value
+    def constant(self, value: Any) -> str:
+        """Add an initializer, and give its name."""
         is_typed = isinstance(value, np.ndarray | np.generic)
         array = np.asarray(value, None if is_typed else self._number_type)
         name = f"{self._prefix}constant{len(self._graph.initializer)}"

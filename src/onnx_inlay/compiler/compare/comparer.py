@@ -50,18 +50,26 @@ class Comparer:
         # A scatter puts the chosen items back in their places.
         ordering = graph.reads[node][:1] if op_type.startswith("Scatter") else reads
         selections = [self._selection[n] for n in ordering if n in reads and n in self._selection]
-        if op_type in ops.SELECTIONS:
+        can_round = self._can_round(node, reads)
+        if op_type in ops.SELECTIONS and can_round:
             chosen = writes[1:] if op_type == "TopK" else writes  # its values come out sorted
             self._selection |= dict.fromkeys(chosen, node)
         elif selections:
             self._selection |= dict.fromkeys(writes, selections[0])
         for marked, starts in (
-            (self._after_decision, ties.decides(graph, node)),
+            (self._after_decision, can_round and ties.decides(graph, node)),
             (self._after_contraction, contracts(graph, node)),
             (self._after_steps, graph.quantises_activations([node])),
         ):
             if starts or not marked.isdisjoint(reads):
                 marked.update(writes)
+
+    def _can_round(self, node: int, reads: list[str]) -> bool:
+        """Exact integers, such as lengths that are sorted, choose the same items on any device."""
+        graph = self._graph
+        if any(graph.values[n].is_float or graph.is_quantised(n) for n in graph.reads[node]):
+            return True
+        return not self._after_decision.isdisjoint(reads) or not self._after_steps.isdisjoint(reads)
 
     def deciding_values(self, names: Iterable[str]) -> list[str]:
         """The other values that scoring these needs from the CPU."""

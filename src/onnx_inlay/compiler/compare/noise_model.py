@@ -5,7 +5,7 @@ noise model strays shows how far a right NPU may.
 """
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -75,8 +75,8 @@ class _Disturber:
     def __init__(self, facts: NoiseModel, model: GraphProto, noise: Noise) -> None:
         self._graph, self._arithmetic, self._fused, self._measured = facts
         self._noise, self.writer = noise, NodeWriter(model, "inlay_noise/", np.float32)
-        self._op = self.writer.op
         self._entered: dict[str, str] = {}
+        self._numbers: dict[float, str] = {}
 
     def entering(self, name: str, real: str, reader: NodeProto) -> str:
         """Returns the value to read in its place."""
@@ -103,6 +103,14 @@ class _Disturber:
             return name
         self._op("Cast", result, output=name, to=value.element)
         return exact
+
+    def _op(self, op_type: str, *operands: str | float, **settings: Any) -> str:
+        """Add a node. Equal numbers are one constant, as each more slows a session's start."""
+        for number in operands:
+            if not isinstance(number, str) and number not in self._numbers:
+                self._numbers[number] = self.writer.constant(number)
+        names = (each if isinstance(each, str) else self._numbers[each] for each in operands)
+        return self.writer.op(op_type, *names, **settings)
 
     def _rounded(self, x: str) -> str:
         largest = self._arithmetic.largest
