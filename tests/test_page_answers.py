@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import onnx_inlay as inlay
 from onnx_inlay import cli
-from onnx_inlay.report import text
+from onnx_inlay.report import advice, text
 from tests.support import browser
 from tests.support.browser import assert_fits, names, show, words
 from tests.support.compiling import CHIP, artifact_of
@@ -98,7 +98,7 @@ def test_a_quantised_choice_has_one_accuracy_one_time_its_gain_and_axes(tmp_path
     chosen = words(tab, "#precision strong")
     assert chosen.startswith("w")
     assert "The fastest that meets --min-snr 25" in words(tab, "#precision")
-    assert "--min-snr sets the demand" in words(tab, "#precision")
+    assert "--min-snr sets that demand" in words(tab, "#precision")
     assert len(figures(r"(\S+) dB", words(tab, "header"))) == 1
     assert " us" not in words(tab, "header") + words(tab, "#simulated")
     (time,) = figures(r"(\S+) ms", words(tab, "header"))
@@ -271,7 +271,7 @@ def test_a_compile_that_fails_writes_a_page_and_no_artifact(tmp_path, tab):
 
     assert isinstance(error, inlay.VerificationError)
     assert not artifact_of(model).exists()
-    assert words(tab, "#status").startswith("Failed: there is nothing to ship")
+    assert words(tab, "#status").startswith("Failed: there is no result")
     assert words(tab, "#next") == f"Why: {error}"
     assert figures(r"(\S+) dB", words(tab, "#accuracy")) == [error.plan.verification.snr_db]
     assert "(needs 70 dB)" in words(tab, "#outputs")
@@ -286,7 +286,8 @@ def test_a_compile_that_fails_writes_a_page_and_no_artifact(tmp_path, tab):
 def test_a_page_is_never_written_over_what_the_compile_reads_or_writes(tmp_path):
     model, _ = dense_model(tmp_path)
     source, out = model.read_bytes(), artifact_of(model)
-    for page in (model, out):
+    (notes := tmp_path / "notes.json").write_text("{}")
+    for page in (model, out, notes):
         arguments = ["compile", model, "-o", out, "--soc", "SM8750", "--html", page]
         error = CliRunner().invoke(cli.inlay, [*map(str, arguments)]).exception
         assert isinstance(error, inlay.OutputError)
@@ -308,6 +309,9 @@ def test_unverified_and_then_failed_by_verify(tmp_path, tab):
     assert words(tab, "#status").startswith("Failed: do not ship it")
     assert "falls short" in words(tab, "#outputs")
     assert_fits(tab, "verify")
+    other.write_bytes(b"no model")
+    run(tab, tmp_path, "verify", artifact_of(model), "--source", other)
+    assert words(tab, "#status").startswith("Failed: there is no result")
 
 
 @plugin
@@ -339,6 +343,34 @@ def test_a_chat_model_has_its_divergence_and_tokens_a_second(tmp_path, tab):
     assert not re.search("input [^:]*hidden", words(tab, "#drawing"))
     assert "hidden_1" in words(tab, "#drawing")
     assert_fits(tab, "chat")
+
+
+def test_the_verdict_is_the_worst_variants_and_holds_where_all_do(tmp_path, tab):
+    net = Net()
+    x = net.Relu(net.input(declared=("rows", 64)))
+    model = net.save(tmp_path, net.NonZero(net.MatMul(x, np.ones((64, 2), "f"))))
+    given = [{"x": np.full((1, 64), 2, "f")}, {"x": -abs(net.normal(4, 64)).clip(max=1)}]
+    plan = inlay.compile(model, artifact_of(model), CpuTarget(), inputs=given)
+    show(tab, plan, tmp_path)
+
+    assert [each.status for each in plan.variants] == ["verified", "inconclusive"]
+    assert words(tab, "#status").startswith("Inconclusive: no fault shows, but in model.rows-4")
+    assert text.overview(plan, short=True).startswith("Inconclusive")
+    highs = [each.verification.ranges[0].high for each in plan.variants]
+    assert figures(r"to ([\d.]+)\.$", words(tab, "#scope")) == [min(highs)] != [max(highs)]
+
+
+def test_a_blocker_that_no_flag_cures_is_not_the_next_step(tmp_path):
+    net = Net()
+    model = net.save(
+        tmp_path, net.dense(net.Det(net.Reshape(net.dense(net.input()), np.int64([64, 2, 2]))))
+    )
+    plan = inlay.compile(model, artifact_of(model), CpuTarget(refuses={"Det"}))
+    assert plan.blockers[0].partitions_saved
+    assert "inlay verify" in advice.next_step(plan)
+    slower = replace(plan.verification, host="npu", latency_seconds={"npu": 1.5, "cpu": 0.001})
+    said = text.overview(replace(plan, verification=slower))
+    assert ("1,500 ms, measured" in said, "Ship the source" in said) == (True, True)
 
 
 def test_a_plan_with_no_estimate_says_how_to_get_one(tmp_path, tab):

@@ -125,7 +125,7 @@ def test_the_estimate_sums_the_partitions_and_says_what_it_leaves_out(tmp_path):
     assert plan.speed.device_ms.typical == pytest.approx(0.86 + 2 * 0.1)
     shown = " ".join(text.overview(plan).split())
     assert "leaves out the CPU's nodes and the crossings" in shown
-    assert "no cost for 2 ops, at tanh0, tanh3" in shown
+    assert "no cost for 2 of the NPU's ops, which come of tanh0, tanh3" in shown
     assert "--max-partitions 1 would drop 1 partition whose work" in advice.notes(plan)[0]
     assert inlay.Plan.from_json(json.dumps(plan.to_dict())) == plan
 

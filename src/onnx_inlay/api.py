@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from onnx_inlay.artifact.combining import combined
 from onnx_inlay.artifact.overwriting import check_outputs, output_file, protecting
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.artifact.publishing import staged_model
@@ -25,7 +26,7 @@ from onnx_inlay.compiler.request import (
     Request,
 )
 from onnx_inlay.compiler.user_metric import Metric, metric_files, read_metric
-from onnx_inlay.compiler.verifying import combined, refuse_this_host, verify_variant
+from onnx_inlay.compiler.verifying import refuse_this_host, verify_variant
 from onnx_inlay.errors import InputError, ModelError
 from onnx_inlay.feeds.bounds import UpTo
 from onnx_inlay.feeds.given import Inputs, paths_in

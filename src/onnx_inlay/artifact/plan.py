@@ -193,18 +193,6 @@ class Decoding:
 
 
 @dataclass(frozen=True, slots=True)
-class Variant:
-    dims: dict[str, int]
-    file: str | None
-    """None for a plan that was not built."""
-    npu_partitions: int
-    npu_share: float
-    status: str | None
-    snr_db: float | None
-    device_ms: DeviceMs | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Hazard:
     """An input that would make the NPU wrong, and that the caller's `--range` rules out."""
 
@@ -276,9 +264,24 @@ class Verification:
     """If there are several. The rest is then the worst one's."""
     measured: list[Measured] = field(default_factory=list)
     """From `--captured`."""
+    files: dict[str, Status] = field(default_factory=dict)
+    """From `inlay verify`: the status of each variant that ran."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    dims: dict[str, int]
+    file: str | None
+    """None for a plan that was not built."""
+    npu_partitions: int
+    npu_share: float
+    status: str | None
+    snr_db: float | None
+    device_ms: DeviceMs | None = None
+    verification: Verification | None = None
 
 
 @dataclass(frozen=True, slots=True)

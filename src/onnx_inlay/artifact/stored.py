@@ -39,6 +39,7 @@ def stored_bytes(path: Path) -> int:
     first = _stored(Source.from_file(path))
     if first.plan.chat:
         return sum(file.stat().st_size for file in path.parent.iterdir() if file.is_file())
-    others = (first.manifest.path_of(each, path.parent) for each in first.manifest.variants[1:])
-    sources = [first.source, *(Source.from_file(each) for each in others if each.exists())]
+    names = {each.file for each in first.plan.variants}
+    others = (file for file in path.parent.iterdir() if file.name in names)
+    sources = [first.source, *map(Source.from_file, others)]
     return sum(file.stat().st_size for file in {file for s in sources for file in files_of(s)})

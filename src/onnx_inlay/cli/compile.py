@@ -1,5 +1,3 @@
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +8,8 @@ from onnx_inlay.cli import options
 from onnx_inlay.cli.config import config_files
 from onnx_inlay.cli.grouped_help import GroupedHelp
 from onnx_inlay.cli.output import show, show_json
-from onnx_inlay.cli.pages import files_read, write_page
+from onnx_inlay.cli.pages import reporting_failure, write_page
 from onnx_inlay.cli.progress import progress
-from onnx_inlay.errors import CompileError, InlayError
 from onnx_inlay.isolation import start_ahead
 
 
@@ -72,15 +69,14 @@ def compile(
     start_ahead("onnx_inlay.targets.qnn")
     start_ahead("onnx_inlay.compiler.prepare.passes")
     start_ahead("onnx_inlay.targets.qnn")
-    from onnx_inlay.artifact.overwriting import check_outputs, protecting, refuse_overwriting
+    from onnx_inlay.artifact.overwriting import check_outputs, protecting
     from onnx_inlay.artifact.stored import stored_bytes
     from onnx_inlay.llm.config import first_model
     from onnx_inlay.report.text import overview
 
     if html:
-        refuse_overwriting(html, files_read(keywords, model))
         check_outputs(html, Path(output), keywords["save_graph"])
-    with protecting(config_files()), _failure_on(html, model), progress() as report:
+    with protecting(config_files()), reporting_failure(html, keywords, model), progress() as report:
         target = inlay.Qnn(options.chip_or_own(soc), keywords.pop("options"))
         plan = inlay.compile(model, output, target, progress=report, **keywords)
     size_bytes = stored_bytes(first_model(Path(output)))
@@ -93,17 +89,3 @@ def compile(
     else:
         print(overview(plan, size_bytes, short=True), end="\n\n")
         show(f"Wrote {output}. `inlay explain --all` on it shows the whole plan.")
-
-
-@contextlib.contextmanager
-def _failure_on(html: Path | None, model: Path) -> Iterator[None]:
-    """Have a compile that fails write its page too, if one is wanted."""
-    try:
-        yield
-    except InlayError as error:
-        if html:
-            from onnx_inlay.report.page import failure_page
-
-            plan = error.plan if isinstance(error, CompileError) else None
-            write_page(html, failure_page(model.name, str(error), plan))
-        raise

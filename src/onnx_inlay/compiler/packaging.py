@@ -86,6 +86,7 @@ def listed(plans: Sequence[Plan], files: Sequence[str | None]) -> list[Plan]:
             plan.verification.status if plan.verification else None,
             plan.verification.snr_db if plan.verification else None,
             plan.speed.device_ms if plan.speed else None,
+            plan.verification,
         )
         for plan, file in zip(plans, files, strict=True)
     ]

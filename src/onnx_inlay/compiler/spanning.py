@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from onnx_inlay.artifact.combining import worst_of
 from onnx_inlay.artifact.plan import ChipCheck, Plan, Verification
 from onnx_inlay.artifact.tradeoffs import ChipTime
 from onnx_inlay.compiler.accept import accept, blaming, require, with_verification
@@ -16,7 +17,6 @@ from onnx_inlay.compiler.packaging import package
 from onnx_inlay.compiler.placing import Variant
 from onnx_inlay.compiler.request import Request
 from onnx_inlay.compiler.speed.summary import call_ms, device_ms, workload
-from onnx_inlay.compiler.verifying import worst_of
 from onnx_inlay.errors import VerificationError
 from onnx_inlay.isolation import ChildError
 from onnx_inlay.targets.abilities import Estimates, chips_of

@@ -1,13 +1,11 @@
 """`inlay verify`: hold a finished artifact to its compile's marks, on this machine."""
 
-import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
-from onnx_inlay.artifact.plan import Plan, Status, Verification
+from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.artifact.stored import Stored
 from onnx_inlay.compiler.accept import Exam, accept
 from onnx_inlay.compiler.compare.end_to_end import EndToEnd
@@ -130,26 +128,6 @@ def _noise_model(plan: Plan, prepared: Prepared, arithmetic: Arithmetic) -> Nois
         n for n in graph.live if fused.issuperset(prepared.user_nodes([n, *graph.successors(n)]))
     )
     return NoiseModel(graph, arithmetic, {name for node in inner for name in graph.writes[node]})
-
-
-def worst_of(results: Iterable[Verification]) -> Verification:
-    order = get_args(Status)[::-1]
-    return min(results, key=lambda one: (order.index(one.status), one.snr_db or math.inf))
-
-
-def combined(by_file: Mapping[str, Verification]) -> Verification:
-    """Give the worst of several variants' results, with the outputs of them all."""
-    worst = worst_of(by_file.values())
-    if len(by_file) == 1:
-        return worst
-    outputs = [
-        replace(check, name=f"{file}: {check.name}")
-        for file, found in by_file.items()
-        for check in found.outputs
-    ]
-    inputs = ", ".join(dict.fromkeys(str(found.inputs) for found in by_file.values()))
-    measured = [each for found in by_file.values() for each in found.measured]
-    return replace(worst, inputs=inputs, outputs=outputs, measured=measured)
 
 
 def _latency(model: Path, target: Loads | None, feed: Feed) -> float:

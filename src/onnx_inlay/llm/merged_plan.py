@@ -122,7 +122,8 @@ def _branches(plans: Sequence[Plan], numbers: _Numbers, nodes: Sequence[Node]) -
         for each in plan.branches:
             names = [name for name in _users(each.nodes) if name in causes]
             cause = str(causes[names[0]]) if names else each.cause
-            if not names and any(name.endswith(ON_HOST) for name in each.nodes):
+            only_converts = {*each.op_types} <= {QUANTISE, DEQUANTISE}
+            if not (names or only_converts) and any(n.endswith(ON_HOST) for n in each.nodes):
                 cause = _UPKEEP
             found.append(replace(each, partition=own[each.partition], nodes=names, cause=cause))
     return found

@@ -1,10 +1,10 @@
 """What a report says of a verification: its scores, its scope, and the outputs in doubt."""
 
 from onnx_inlay.artifact.plan import ErrorGrowth, OutputCheck, OutputLoss, Plan, Verification
-from onnx_inlay.report.phrases import EXACT_DB, decibels, joined, share, some
+from onnx_inlay.compiler.compare.marks import BIT, USABLE
+from onnx_inlay.report.phrases import decibels, joined, share, some
 
 _MOST_RANGES = 3
-_BIT_DB = 6
 _BY_ITS_TASK = "--metric FILE.py:FUNCTION and --min-metric X judge it by its task."
 
 
@@ -21,8 +21,14 @@ def status(found: Verification) -> str:
     opening = f"{found.status.capitalize()} {where(found)}"
     if found.status != "verified":
         return f"{opening}: {found.reason}."
-    score = f"{opening}: {worst_score(found)} against the source."
-    return joined(score, metric(found), decoding(found), caveat(found))
+    score = str(worst_score(found))
+    return joined(
+        f"{opening}: {score} {against(score)}.", metric(found), decoding(found), caveat(found)
+    )
+
+
+def against(score: str) -> str:
+    return "against the source" if score.endswith("dB") else "with the source"
 
 
 def worst_score(found: Verification) -> str | None:
@@ -84,9 +90,8 @@ def output_check(check: OutputCheck) -> str:
         return output_score(check)
     if check.metric != "snr":
         return f"{output_score(check)} (needs {mark:.0%})"
-    worst = (
-        f", and {part:.1f} dB in its worst slice" if part is not None and part < EXACT_DB else ""
-    )
+    is_lower = part is not None and part < (check.score or 0)
+    worst = f", and {part:.1f} dB in its worst slice" if is_lower else ""
     return f"{output_score(check)} (needs {mark:g} dB){worst}"
 
 
@@ -104,13 +109,28 @@ def flags_to_try(check: OutputCheck, plan: Plan) -> str:
     assert found is not None
     if check.passed is None:
         return "Export the model with its random values as an input, so that it can be compared."
+    deeper = "--effort thorough looks further for a cause."
+    return joined(
+        _to_score_more(check, plan, found),
+        deeper if found.effort in ("quick", "normal") else None,
+        _BY_ITS_TASK if found.demands.min_metric is None else None,
+    )
+
+
+def _to_score_more(check: OutputCheck, plan: Plan, found: Verification) -> str | None:
     is_fixed = plan.precision is not None and plan.precision.asked != "auto"
     choosing = "--quantize auto " if is_fixed else ""
-    more = f"{choosing}--min-snr {(check.score or 0) + _BIT_DB:.0f} demands half the error."
+    if not check.passed and found.demands.min_snr is not None:
+        return f"Ask for less, or compile it with {choosing}{found.demands} and these --inputs."
+    if not check.passed and found.host != "emulator":
+        return (
+            "Compile it on such a device if you can, or keep the output's nodes off it with --cpu."
+        )
     if not check.passed:
-        more = f"Compile it with {choosing}--inputs like these, so that it is held to them too."
-    deeper = "--effort thorough looks further for a cause." if found.effort != "thorough" else None
-    return joined(more, deeper, _BY_ITS_TASK if found.demands.min_metric is None else None)
+        return f"Compile it with {choosing}--inputs like these, so that it is held to them too."
+    if (check.worst_slice_db or 0) < USABLE.slice:
+        return "--quantize auto holds each slice to a mark." if is_fixed else None
+    return f"{choosing}--min-snr {(check.score or 0) + BIT:.0f} demands half the error."
 
 
 def output_nodes(check: OutputCheck, plan: Plan) -> list[str]:
@@ -126,7 +146,9 @@ def output_loss(loss: OutputLoss) -> str:
     quantised = side(loss.source_db, loss.source_top1)
     compiled = side(loss.artifact_db, loss.artifact_top1)
     part = loss.source_slice_db
-    worst = f"; its worst slice has {part:.1f} dB" if part is not None and part < EXACT_DB else ""
+    worst = (
+        f"; its worst slice has {part:.1f} dB" if part is not None and part < loss.source_db else ""
+    )
     return f"{loss.name}: {quantised} after quantising, then {compiled} after compiling{worst}"
 
 

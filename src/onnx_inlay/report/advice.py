@@ -1,7 +1,7 @@
 """The one thing to do next, and what else a reader should know."""
 
 from onnx_inlay._version import __version__
-from onnx_inlay.artifact.plan import Plan, Verification
+from onnx_inlay.artifact.plan import Blocker, Plan, Verification
 from onnx_inlay.feeds.seeded import SEEDED
 from onnx_inlay.ort.versions import is_newer
 from onnx_inlay.report import accuracy, interface, placement, precisions
@@ -42,10 +42,8 @@ def notes(plan: Plan) -> list[str]:
 def _to_be_right(plan: Plan, found: Verification) -> str | None:
     if found.status == "not verified":
         return _ON_A_DEVICE if found.host == "compile-only" else f"Check it with {_VERIFY}."
-    if found.status == "failed" and found.host != "emulator":
-        return (
-            "Do not use it on this device. Compile it there, which repairs what the device shows."
-        )
+    if found.status == "failed" and not found.outputs:
+        return "Run `inlay doctor` here. If that passes, compile it again."
     if plan.chat and found.status == "failed":
         return "Check that --source is the folder that it was compiled from, or compile it again."
     if doubted := accuracy.in_doubt(found):
@@ -56,13 +54,20 @@ def _to_be_right(plan: Plan, found: Verification) -> str | None:
 
 
 def _to_be_faster(plan: Plan) -> str | None:
-    for blocker in plan.blockers[:1]:
-        if placement.is_costly(blocker, plan) or not plan.npu_partitions:
-            return f"The costliest blocker is {some(blocker.op_types)}. {blocker.next_step}"
+    costly = (each for each in plan.blockers if placement.is_costly(each, plan))
+    for blocker in filter(_has_a_flag, costly if plan.npu_partitions else plan.blockers):
+        return f"Cure the blocker {some(blocker.op_types)}. {blocker.next_step}"
     return placement.better_on_the_cpu(plan)
 
 
+def _has_a_flag(blocker: Blocker) -> bool:
+    """The adviser follows a flag that helps with what its trial gave. It cannot try them all."""
+    return "Planned " in blocker.next_step or "--quantize" in blocker.next_step
+
+
 def _to_be_sure(plan: Plan, found: Verification) -> str:
+    if (times := found.latency_seconds) and times["cpu"] <= times["npu"]:
+        return "Ship the source, as the CPU alone is faster on this device."
     if found.host != "emulator":
         return "Ship it."
     if plan.chat:

@@ -3,13 +3,12 @@
 The terminal and the page both show exactly these.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.artifact.tradeoffs import Speed
 from onnx_inlay.report import accuracy, advice, chat, placement, precisions, timing, variants
-from onnx_inlay.report.phrases import joined, plural, roughly, size
+from onnx_inlay.report.phrases import joined, milliseconds, plural, roughly, size
 
 
 class Verdict(NamedTuple):
@@ -39,7 +38,7 @@ class Answers(NamedTuple):
 def answers(plan: Plan | None, size_bytes: int | None = None, error: str | None = None) -> Answers:
     """`size_bytes` are those of the artifact's files. An `error` is why there are none."""
     if plan is None:
-        failed = Verdict("Failed", "there is nothing to ship. Any earlier artifact is as it was.")
+        failed = Verdict("Failed", "there is no result. Any earlier artifact is as it was.")
         return Answers(failed, None, [], str(error), "Why")
     figures = [
         _accuracy(plan),
@@ -112,26 +111,25 @@ def _accuracy(plan: Plan) -> Answer | None:
         return Answer("Accuracy", figure, joined(detail, turns))
     if found is None:
         return None
-    scores = [each.snr_db for each in plan.variants if each.snr_db is not None]
-    score = accuracy.worst_score(replace(found, snr_db=min(scores, default=found.snr_db)))
-    if score is None:
+    if (score := accuracy.worst_score(found)) is None:
         return Answer("Accuracy", "unknown", ". Nothing was compared.")
-    counts = {"output": len(found.outputs), "variant": len(scores), "chip": len(found.chips)}
+    files = len(found.files) or 1
+    counts = {"output": len(found.outputs) // files, "variant": files, "chip": len(found.chips)}
     several = " and ".join(noun for noun, count in counts.items() if count > 1)
     worst = f" for the worst {several}," if several else ""
     ran = accuracy.where(found, on_npu=bool(plan.npu_partitions))
-    detail = f" against the source,{worst} {ran}; {accuracy.marks(found)}."
+    detail = f" {accuracy.against(score)},{worst} {ran}; {accuracy.marks(found)}."
     return Answer("Accuracy", score, joined(detail, accuracy.metric(found)))
 
 
 def _measured(found: Verification) -> Answer | None:
     if found.latency_seconds:
-        npu, cpu = (1000 * found.latency_seconds[device] for device in ("npu", "cpu"))
-        detail = f", measured here. The source takes {cpu:,.3g} ms on the CPU."
-        return Answer("Time", f"{npu:,.3g} ms", detail)
+        npu, cpu = (milliseconds(1000 * found.latency_seconds[device]) for device in ("npu", "cpu"))
+        detail = f", measured here. The source takes {cpu} on the CPU."
+        return Answer("Time", npu, detail)
     for each in (each for each in found.measured if each.host != "emulator"):
         detail = f", measured on {each.chip or 'the device'}, with copies and the CPU's nodes."
-        return Answer("Time", f"{each.milliseconds:,.3g} ms", detail)
+        return Answer("Time", milliseconds(each.milliseconds), detail)
     return None
 
 
@@ -141,14 +139,15 @@ def _estimated(plan: Plan, found: Speed) -> Answer:
     limits = joined(
         f"Nothing was measured, and this leaves out {left_out}.", timing.uncosted(found)
     )
-    soc, ms = plan.target.soc, found.device_ms
+    timed = ((each.soc, each.device_ms) for each in found.chips if each.device_ms)
+    soc, ms = next(timed, (plan.target.soc, found.device_ms))
     if ms is None:
         reference = f" on the reference chip, {found.reference_chip}, by Qualcomm's estimate."
         detail = f"{reference} {soc} has no published latencies to scale that by. {limits}"
         return Answer("Time", f"{found.estimate_us:,} us", detail)
-    first = f" for {variants.rows(plan)[0].sizes}" if plan.variants else ""
+    sizes = f" for {own}" if (own := variants.own_sizes(plan)) else ""
     spread = f"{roughly(ms.low)} to {roughly(ms.high)}"
-    opening = f" on {soc}{first}, by Qualcomm's estimate ({spread})."
+    opening = f" on {soc}{sizes}, by Qualcomm's estimate ({spread})."
     calls = None
     if len(plan.npu_partitions) > 1 and found.call_ms:
         calls = f"{timing.calls(plan)} are {roughly(timing.calls_ms(plan))} ms of that."

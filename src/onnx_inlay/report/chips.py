@@ -2,7 +2,7 @@
 
 from onnx_inlay.artifact.plan import Plan, Verification
 from onnx_inlay.artifact.tradeoffs import Measured
-from onnx_inlay.report.phrases import estimate
+from onnx_inlay.report.phrases import estimate, milliseconds
 
 
 def rows(plan: Plan) -> list[tuple[str, str]]:
@@ -28,9 +28,11 @@ def measured(found: Verification | None) -> list[str]:
 
 def _beside(time: Measured) -> str:
     where = time.chip or "the device"
-    said = f"Measured {time.milliseconds:,.3g} ms on {where}, copies and CPU nodes included."
+    said = f"Measured {milliseconds(time.milliseconds)} on {where}, copies and CPU nodes included."
     if time.host == "emulator":
-        said = f"Measured {time.milliseconds:,.3g} ms on the emulator, whose times mean nothing."
+        said = (
+            f"Measured {milliseconds(time.milliseconds)} on the emulator, whose times mean nothing."
+        )
     if time.device_ms:
         return f"{said} The NPU's part was estimated at {estimate(time.device_ms)}."
     if time.estimate_us is None:

@@ -84,7 +84,7 @@ def drawing(plan: Plan) -> Drawing:
 
 def _likeness(partition: Partition, nodes: Mapping[str, Node]) -> Hashable:
     own = (nodes[name] for name in partition.nodes if name in nodes)
-    ops = Counter(node.op_type for node in own if not node.folded)
+    ops = Counter((node.op_type, node.next_step) for node in own if not node.folded)
     return partition.device, partition.output_bytes, frozenset(ops.items())
 
 
@@ -152,10 +152,11 @@ class _Boxes:
         """Give one for the NPU. On the CPU, each kind of branch has its own."""
         first = copies[0]
         entering = self._entering.get(first.index, [])
-        outputs = [each for each in self._entering.get(None, []) if each.source == first.index]
+        numbers = {part.index for part in copies}
+        outputs = [each for each in self._entering.get(None, []) if each.source in numbers]
         if first.index not in self._branches:
             names = [name for part in copies for name in part.nodes]
-            cause = None if names else f"it {placement.upkeep(self._plan)}"
+            cause = None if names or not first.input_bytes else f"it {placement.upkeep(self._plan)}"
             ops = self._ops(first.nodes)
             return [Box(ops, names, cause, self._arrivals(entering), _tensors(outputs))]
         kinds: dict[Hashable, list[Branch]] = {}
@@ -173,7 +174,7 @@ class _Boxes:
         shown = [each for each in branches if each.partition == branches[0].partition]
         own = [name for each in shown for name in each.nodes]
         added = [*dict.fromkeys(op for each in shown for op in each.op_types)]
-        touched = {name for each in shown for name in (*each.reads, *each.writes)}
+        touched = {name for each in branches for name in (*each.reads, *each.writes)}
         return Box(
             self._ops(own) or some(added, _MOST_OPS),
             [name for each in branches for name in each.nodes],

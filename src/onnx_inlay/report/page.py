@@ -45,11 +45,12 @@ _FLAG_OR_COMMAND = re.compile(r"`(inlay [^`]+)`|(?<!\S)(--[a-z][a-z-]*)")
 
 
 def page(plan: Plan, size_bytes: int | None = None) -> str:
+    plan = variants.as_a_whole(plan)
     return _with_plan(plan, answers=answers(plan, size_bytes), is_written=True)
 
 
 def failure_page(model: str, error: str, plan: Plan | None) -> str:
-    """Show why a compile wrote nothing, with the plan that fell short if there is one."""
+    """Show why a command gave no result, with the plan that fell short if there is one."""
     found = answers(plan, error=error)
     return (
         _with_plan(plan, answers=found, is_written=False)

@@ -46,7 +46,11 @@ def share(part: float, whole: float) -> str:
 
 def roughly(number: float) -> str:
     """Give two digits, which is all that an estimate deserves."""
-    return f"{float(f'{number:.2g}'):,.9f}".rstrip("0").rstrip(".")
+    return _in_digits(number, 2)
+
+
+def milliseconds(measured: float) -> str:
+    return f"{_in_digits(measured, 3)} ms"
 
 
 def estimate(time: DeviceMs) -> str:
@@ -55,6 +59,10 @@ def estimate(time: DeviceMs) -> str:
 
 def dims(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def _in_digits(number: float, digits: int) -> str:
+    return f"{float(f'{number:.{digits}g}'):,.9f}".rstrip("0").rstrip(".")
 
 
 def _scaled(count: float, step: int, units: tuple[str, ...]) -> str:

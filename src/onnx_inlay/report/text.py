@@ -32,6 +32,7 @@ def overview(
     plan: Plan, size_bytes: int | None = None, *, short: bool = False, whole: bool = False
 ) -> str:
     """Give the answers, and then about a screen of detail. A short one has less of that."""
+    plan = variants.as_a_whole(plan)
     sheet, target = Sheet(None if whole else 2 if short else 3), plan.target
     if not short:
         sheet.add(f"{plan.model} on {', '.join(target.socs)} (SDK {target.sdk_version})", 0, 1)
@@ -52,8 +53,8 @@ def overview(
     return str(sheet)
 
 
-def verification(found: Verification) -> str:
-    """The status, and every output's score."""
+def verification(found: Verification, next_step: str | None = None) -> str:
+    """Give the status, and every output's score."""
     sheet = Sheet(None)
     sheet.add(accuracy.status(found))
     for check in found.outputs:
@@ -65,10 +66,12 @@ def verification(found: Verification) -> str:
     for hazard in found.hazards:
         sheet.add(f"Hazard in {sheet.names(hazard.nodes)}: {hazard.condition}. {hazard.next_step}")
     if times := found.latency_seconds:
-        npu, cpu = (1000 * times[device] for device in ("npu", "cpu"))
-        sheet.add(f"Latency: {npu:.2f} ms, and {cpu:.2f} ms for the source on the CPU.")
+        npu, cpu = (phrases.milliseconds(1000 * times[device]) for device in ("npu", "cpu"))
+        sheet.add(f"Latency: {npu}, and {cpu} for the source on the CPU.")
     for sentence in chips.measured(found):
         sheet.add(sentence)
+    if next_step:
+        sheet.add(f"Next: {next_step}")
     _add_quantisation(sheet, found)
     return str(sheet)
 

@@ -112,6 +112,5 @@ def slow_part(part: SlowPart) -> str:
 def uncosted(found: Speed) -> str | None:
     if not found.uncosted_ops:
         return None
-    where = f", at {some(found.uncosted, 2)}" if found.uncosted else ""
-    ops = plural(found.uncosted_ops, "op")
-    return f"The estimate has no cost for {ops}{where}, so it is less sure."
+    where = f", which come of {some(found.uncosted, 2)}" if found.uncosted else ""
+    return f"It is less sure, with no cost for {found.uncosted_ops:,} of the NPU's ops{where}."
