@@ -1,7 +1,7 @@
 """Judge a whole model's outputs against the oracle's."""
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from onnx_inlay.compiler.analysis.masks import real_elements, with_other_padding
 from onnx_inlay.compiler.compare import metrics, silence
 from onnx_inlay.compiler.compare.comparer import Comparer, whole_model
 from onnx_inlay.compiler.compare.judge import Outcome, Verdict, judge, score
-from onnx_inlay.compiler.compare.marks import MOST_DOUBT
+from onnx_inlay.compiler.compare.marks import MOST_DOUBT, USABLE_IF_QUANTISED
 from onnx_inlay.compiler.compare.metrics import MISMATCH, Scale, Score
 from onnx_inlay.compiler.compare.noise_model import ROUNDING, Noise, NoiseModel
 from onnx_inlay.compiler.compare.oracle import Oracle
@@ -43,11 +43,22 @@ class EndToEnd:
         key = feeds_digest(actual), frozenset(on_npu)
         if key not in self._judged:
             self._judged[key] = found = self._judge(self.expected, actual, self.names, on_npu)
-            if poor := [name for name in self.names if not found[name].is_right]:
-                other = self._judge(self.oracle.other_answers(self.feeds), actual, poor, on_npu)
+            others = self._other_fair_runs()
+            while poor := [name for name in self.names if not found[name].is_right]:
+                if (answers := next(others, None)) is None:
+                    break
+                other = self._judge(answers, actual, poor, on_npu)
                 for name in (name for name in poor if other[name].is_right):
                     found[name] = found[name]._replace(outcome="clean")
         return self._judged[key]
+
+    def _other_fair_runs(self) -> Iterator[Sequence[Feed]]:
+        """A rule may skip a source's own rounding to 8 bits, which no noise of ours explains."""
+        yield self.oracle.other_answers(self.feeds)
+        if self.oracle.quantises_at_run_time:
+            unrounded = self.reference.values(self.names)
+            if self.worst_against(self.expected, unrounded).overall >= USABLE_IF_QUANTISED:
+                yield unrounded
 
     def worst_against(
         self, expected: Sequence[Feed], actual: Sequence[Feed], doubt: float = 0

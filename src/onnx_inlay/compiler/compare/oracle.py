@@ -26,6 +26,7 @@ class Oracle:
         nodes = [node for graph in schema.all_graphs(job.model.graph) for node in graph.node]
         nodes += (node for function in job.model.functions for node in function.node)
         self.rounds_inputs = any(schema.attribute(n, "accuracy_level", 0) > 1 for n in nodes)
+        self.quantises_at_run_time = any(n.op_type.startswith("DynamicQuantize") for n in nodes)
         self.has_random_nodes = any(map(is_random, nodes))
         self._known: dict[tuple[str, bool, bool], list[Feed]] = {}
 
