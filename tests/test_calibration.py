@@ -76,7 +76,7 @@ def test_a_given_range_is_scored(tmp_path):
     flags = QUICK | {"quantize": "w8a16", "verify": True, "range": {"x": (-50, 50)}}
     plan = inlay.compile(model, artifact_of(model), CpuTarget(), inputs=samples, **flags)
     assert plan.verification.status == "verified"
-    assert "x over its whole range" in text.overview(plan)
+    assert "x over its whole range" in " ".join(text.overview(plan).split())
 
 
 def test_a_table_of_one_row_does_not_hide_the_mask(tmp_path):

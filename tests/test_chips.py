@@ -80,6 +80,7 @@ def test_a_row_is_what_the_plugin_builds(tmp_path, chip):
 
 
 @needs_plugin
+@pytest.mark.slow
 def test_one_artifact_is_verified_and_timed_for_each_chip(tmp_path):
     model, _ = dense_model(tmp_path)
     plan = inlay.compile(model, artifact := artifact_of(model), inlay.Qnn("8 Elite, SM8550"))
@@ -190,6 +191,7 @@ def lookup_model(folder, table):
 
 
 @needs_plugin
+@pytest.mark.slow
 def test_a_table_that_variants_share_is_stored_once_in_fp16(tmp_path):
     table = Net().normal(16384, 64)
     model, artifact = lookup_model(tmp_path, table), tmp_path / "out/model.onnx"

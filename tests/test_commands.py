@@ -69,7 +69,7 @@ def test_an_artifact_is_explained_without_the_plugin(tmp_path):
         "import sys; sys.modules['onnxruntime_qnn'] = None; from onnx_inlay.cli import main; main()"
     )
     shown = subprocess.check_output([sys.executable, "-c", script, "explain", out], text=True)
-    assert "Verified on the" in shown
+    assert "Verified: fit to ship" in shown
     assert "Softsign holds back 1 node: costs 1 partition" in shown
 
 
@@ -153,6 +153,7 @@ def test_convert_turns_an_ort_with_subgraphs_into_an_onnx_with_aligned_weights(t
     assert [offset % 4096 for offset in offsets] == [0, 0]
 
 
+@pytest.mark.slow
 def test_bench_reports_both_sides_at_each_stage(tmp_path):
     model, _ = dense_model(tmp_path, layers=8, width=1024)
     report = json.loads(command("bench", model, "--workers", "2", "--json").stdout)

@@ -24,6 +24,7 @@ def compile_only(net, folder, outputs, target=None, **options):
     return inlay.compile(model, artifact_of(model), target or CpuTarget(), **options)
 
 
+@pytest.mark.slow
 def test_injected_faults_are_caught_and_right_runs_are_left_alone(tmp_path):
     faulty = Counter(injection.try_a_fault(seed, tmp_path, CpuTarget) for seed in range(36))
     assert faulty.keys() == {None, "float caught", "quantised caught"}

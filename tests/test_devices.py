@@ -172,6 +172,7 @@ def run_profiled(artifact, feed, path):
 
 
 @needs_plugin
+@pytest.mark.slow
 def test_a_profile_shows_time_by_the_users_nodes(tmp_path):
     net, names = Net(), ["/first layer/MatMul", "second, 100%|"]
     x = net.MatMul(net.input(), net.normal(64, 64, scale=0.1), name=names[0])

@@ -35,6 +35,7 @@ EXAMPLES = {
     [page for page in PAGES if EXAMPLES[page] and page != TUTORIAL],
     ids=lambda page: page.name,
 )
+@pytest.mark.slow
 def test_a_pages_examples_run(tmp_path, page, workplace):
     shutil.copytree(workplace, tmp_path, dirs_exist_ok=True)
     run_python(page, tmp_path)

@@ -14,6 +14,7 @@ from tests.support.nets import Net, dense_model
 pytestmark = pytest.mark.plugin
 
 
+@pytest.mark.slow
 def test_a_compile_prints_what_the_stock_plugin_estimates_and_bench_repeats_it(tmp_path):
     model, _ = dense_model(tmp_path, width=512)
     out, graph = artifact_of(model), tmp_path / "graph/model.onnx"
@@ -27,6 +28,7 @@ def test_a_compile_prints_what_the_stock_plugin_estimates_and_bench_repeats_it(t
     assert ("mean nothing" in first, "Qualcomm's estimate" in second) == (True, True)
 
 
+@pytest.mark.slow
 def test_a_chip_with_no_data_gets_no_milliseconds_and_uncosted_nodes_are_named(tmp_path):
     net = Net()
     windows = net.Transpose(net.input((64, 49, 3, 3, 32)), perm=[2, 0, 3, 1, 4])
@@ -36,6 +38,7 @@ def test_a_chip_with_no_data_gets_no_milliseconds_and_uncosted_nodes_are_named(t
     assert set(speed.uncosted) & {"transpose0", "gather1"}
 
 
+@pytest.mark.slow
 def test_the_table_of_kernel_errors_is_what_the_plugin_gives(tmp_path):
     for op_type, *found in kernel_errors(list(MEASURED), tmp_path):
         assert found == pytest.approx(MEASURED[op_type], rel=0.1, abs=1e-6), op_type

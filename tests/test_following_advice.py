@@ -17,7 +17,7 @@ import onnx_inlay as inlay
 from onnx_inlay import cli, shell
 from onnx_inlay.compiler.advice import proposals
 from onnx_inlay.compiler.quantize import calibration
-from onnx_inlay.report import text
+from onnx_inlay.report import sheet, text
 from onnx_inlay.targets.qnn.profiles import read_profile
 from tests.support.compiling import artifact_of
 from tests.support.cpu_target import CpuTarget
@@ -284,7 +284,7 @@ def test_the_feeds_are_blamed_for_a_failed_calibration_only_if_the_source_fails(
 @pytest.mark.parametrize("name", [AWKWARD, "two\nlines\x1b[31m \\ 'é'", "*", "~", "a!b", "{a,b}"])
 def test_any_name_survives_the_terminal_and_a_shell(tmp_path, name):
     words = shell.flag("--dim", f"{name}=N", name)
-    lines = text._wrap(f"{'A sentence. ' * 7}Pass {words} with a size.", 4).splitlines()
+    lines = sheet.wrap(f"{'A sentence. ' * 7}Pass {words} with a size.", 4).splitlines()
     (line,) = (line for line in lines if "--dim" in line)
     assert words in line
     assert through_bash(words, tmp_path) == ["--dim", f"{name}=N", "--dim", name]

@@ -59,6 +59,7 @@ def test_a_fusion_after_a_cpu_op_is_built_whole(tmp_path, kind):
     assert (len(plan.npu_partitions), cpu_ops(plan), plan.repairs) == (2, {"Softsign"}, [])
 
 
+@pytest.mark.slow
 def test_channel_shuffle_stays_whole_although_the_plugin_never_builds_it(tmp_path):
     net = Net()
     model = net.model(channel_shuffle(net, net.Tanh(net.input((1, 8, 8, 8)))))
@@ -93,6 +94,7 @@ def test_mixed_fusions_between_several_blockers_are_all_built(tmp_path):
     assert any(fusion.split_by_units for fusion in plan.fusions)
 
 
+@pytest.mark.slow
 def test_one_lpbq_weight_serves_two_matmuls(tmp_path):
     net = Net()
     weight = net.lpbq_weight()
@@ -102,6 +104,7 @@ def test_one_lpbq_weight_serves_two_matmuls(tmp_path):
     assert (len(plan.npu_partitions), cpu_ops(plan)) == (1, set())
 
 
+@pytest.mark.slow
 def test_a_fusion_in_a_cycle_is_demoted_and_its_units_are_placed_alone(tmp_path):
     net = Net()
     x = net.Tanh(net.input())
@@ -123,6 +126,7 @@ def test_pinning_one_member_demotes_the_fusion_and_keeps_the_rest_on_the_npu(tmp
     assert cpu_ops(plan) == {"Sqrt"}
 
 
+@pytest.mark.slow
 def test_a_weight_that_the_plugin_cannot_dequantise_is_baked_and_never_crosses(tmp_path):
     net = Net()
     plan = compiled_as_written(

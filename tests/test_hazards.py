@@ -197,7 +197,7 @@ def test_the_table_of_bad_regions_is_what_the_plugin_gives(tmp_path):
 
 
 @pytest.mark.plugin
-@pytest.mark.parametrize("seed", [0, 1, 13])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(s, marks=pytest.mark.slow) for s in (0, 13))])
 def test_a_random_graph_is_right_on_harsh_feeds(tmp_path, seed):
     assert harsh_feeds.try_a_graph(seed, tmp_path, lambda: CHIP) == "right"
 

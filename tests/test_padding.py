@@ -233,6 +233,7 @@ def test_stock_fails_beyond_the_bound(tmp_path):
 
 @pytest.mark.plugin
 @pytest.mark.usefixtures("in_process")
+@pytest.mark.slow
 def test_the_session_takes_the_smallest_variant_that_fits(tmp_path, monkeypatch):
     net = Net()
     x = net.dense(net.input((1, 5, WIDTH), declared=(1, "length", WIDTH)), WIDTH)

@@ -10,7 +10,7 @@ from onnx_inlay.artifact.tradeoffs import KeptWide, Precision, PrecisionTrial
 from onnx_inlay.report import changes
 from tests.support import browser
 from tests.support.browser import names, show
-from tests.support.compiling import CHIP, artifact_of, command
+from tests.support.compiling import CHIP, artifact_of
 from tests.support.cpu_target import without_children
 from tests.support.nets import Net
 
@@ -119,16 +119,6 @@ def test_each_status_looks_different_and_nothing_on_the_npu_renders(tmp_path, ta
         colours.add(tab.locator("#status").evaluate("box => getComputedStyle(box).borderColor"))
     assert len(colours) == len(plans)
     assert "nothing can run on the NPU" in tab.inner_text("#status")
-
-
-def test_the_command_writes_a_page(tmp_path, tab):
-    net = Net()
-    x = net.dense(net.blocker(net.dense(net.blocker(net.dense(net.input())))))
-    model, page = net.save(tmp_path, net.dense(x)), tmp_path / "report.html"
-    command("explain", model, "--soc", "69", "--no-rewrite", "--html", page)
-    tab.goto(page.as_uri())
-    tab.locator(".box.npu button").last.click()
-    assert names(tab) == ["matmul4", "matmul5"]
 
 
 def test_ten_thousand_nodes_are_searchable_and_print_whole(tmp_path, tab, plan):

@@ -340,8 +340,9 @@ def test_a_chat_model_has_its_divergence_and_tokens_a_second(tmp_path, tab):
     (rate,) = figures(r"about (\S+) tokens a second on SM8750", words(tab, "#time"))
     assert rate == pytest.approx(plan.chat.decode_tokens_per_s.typical, rel=0.05)
     assert "a context of 128 tokens" in words(tab, "#scope")
-    assert not re.search("input [^:]*hidden", words(tab, "#drawing"))
-    assert "hidden_1" in words(tab, "#drawing")
+    between_files = [each for each in plan.crossings if each.tensor.startswith("hidden")]
+    assert [None in (each.source, each.target) for each in between_files] == [False, False]
+    assert "output logits" in words(tab, "#drawing")
     assert_fits(tab, "chat")
 
 

@@ -63,6 +63,7 @@ def test_a_letterboxed_frame_with_alpha_is_converted_on_the_npu(tmp_path):
     assert inlay.verify(artifact, model, inputs=tmp_path / "photos/1.png").status == "verified"
 
 
+@pytest.mark.slow
 def test_an_upscaler_takes_and_gives_pictures(tmp_path):
     model = upscaler(tmp_path)
     flags = {"image": ["small", "large"], "mean": MEAN, "std": STD, "bgr": True}
@@ -108,6 +109,7 @@ def test_a_mistake_in_the_conversion_is_caught(tmp_path, monkeypatch, in_process
         compiled(backbone(tmp_path), image="images", bgr=True)
 
 
+@pytest.mark.slow
 def test_an_input_that_looks_like_a_picture_gets_advice_with_its_gain(tmp_path):
     model = backbone(tmp_path, (360, 640), (3, 16, 32))
     plan = inlay.plan(model, CHIP, speed="estimate")

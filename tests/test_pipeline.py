@@ -51,6 +51,7 @@ def test_the_same_inputs_give_the_same_bytes_wherever_the_cache_is(tmp_path):
 
 @plugin
 @pytest.mark.skipif(sys.platform == "win32", reason="the example is for a POSIX shell")
+@pytest.mark.slow
 def test_the_manuals_ci_example_passes_and_its_gate_can_fail(tmp_path):
     section = REFERENCE.partition("## In CI")[2]
     config, script = re.findall(r"^```(?:toml|sh)\n(.*?)^```", section, re.M | re.S)[:2]

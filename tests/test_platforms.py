@@ -36,7 +36,9 @@ on_windows = pytest.mark.skipif(sys.platform != "win32", reason="it is about Win
 
 
 @pytest.mark.plugin
-@pytest.mark.parametrize("name", ["李", pytest.param("Zoë", marks=on_windows)])
+@pytest.mark.parametrize(
+    "name", [pytest.param("李", marks=pytest.mark.slow), pytest.param("Zoë", marks=on_windows)]
+)
 def test_the_install_the_cache_and_the_output_may_have_any_name(tmp_path, name):
     (home := tmp_path / name).mkdir()
     model, feed = dense_model(home)
@@ -120,6 +122,7 @@ def count_loads(artifact):
 
 
 @pytest.mark.plugin
+@pytest.mark.slow
 def test_a_shared_binary_is_loaded_once(tmp_path):
     """Stock's binary of three graphs stands in for ours, which the emulator cannot load."""
     call_in_child(save_one_binary, split_model(tmp_path, 3)[0], saved := tmp_path / "stock.onnx")

@@ -47,6 +47,7 @@ def test_a_rule_is_tried_before_nodes_are_kept_apart_or_moved(tmp_path):
     assert (len(plan.repairs), len(plan.npu_partitions), cpu_ops(plan)) == (2, 1, set())
 
 
+@pytest.mark.slow
 def test_a_reshape_that_aborts_the_survey_is_rewritten(tmp_path):
     net = Net()
     pooled = net.ReduceMean(net.conv(net.input((1, 8, 7, 7)), 8, 8), np.array([2, 3]))
@@ -67,7 +68,9 @@ def test_a_demand_buys_accuracy_with_a_rule_and_no_partition(tmp_path):
     assert ([rewrite.rule for rewrite in plan.rewrites], cpu_ops(plan)) == (["closed_form"], set())
 
 
-@pytest.mark.parametrize("multiplier", [0.9, 0.6, 0.52])
+@pytest.mark.parametrize(
+    "multiplier", [0.52, *(pytest.param(m, marks=pytest.mark.slow) for m in (0.6, 0.9))]
+)
 @pytest.mark.usefixtures("in_process")
 def test_a_gelu_lookalike_loses_its_fusion_and_only_erf_moves(tmp_path, multiplier):
     plan = compiled_as_written(*around(tmp_path, lambda net, x: net.gelu(x, multiplier)))
@@ -115,7 +118,9 @@ def test_several_faults_in_one_model_are_all_cured(tmp_path):
     assert cpu_ops(plan) == {"Erf", "Sinh", "Gemm"}
 
 
-@pytest.mark.parametrize("method", ["survey", "build", "run"])
+@pytest.mark.parametrize(
+    "method", ["survey", *(pytest.param(m, marks=pytest.mark.slow) for m in ("build", "run"))]
+)
 def test_a_crash_in_any_method_moves_only_the_guilty_node(tmp_path, method):
     plan = compiled_as_written(
         *around(tmp_path, lambda n, x: n.Sin(x), 1), Faulty("Sin", method, "crash")
@@ -134,6 +139,7 @@ def test_a_hang_is_cut_off_and_its_node_moved(tmp_path):
 
 
 @pytest.mark.usefixtures("in_process")
+@pytest.mark.slow
 def test_thirty_copies_of_a_fault_cost_about_one_search(tmp_path):
     builds = []
     for copies in (1, 30):

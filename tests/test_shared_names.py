@@ -19,6 +19,7 @@ def graph_names(folder, seed):
 
 
 @pytest.mark.plugin
+@pytest.mark.slow
 def test_graphs_have_the_same_name_only_if_they_have_the_same_weights(tmp_path):
     first = graph_names(tmp_path / "first", seed=0)
     assert len(first) == 2

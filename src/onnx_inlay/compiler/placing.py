@@ -152,13 +152,14 @@ def _timed(plan: Plan, best: Evaluation) -> Plan:
 
 
 def _savings(best: Evaluation, total_us: int) -> dict[tuple[str, str, bool], int]:
-    """Share out what tuning saved the whole, by what each rule saved nearby. A cure only costs."""
+    """Give what each rule saved nearby, scaled down to what the whole saved. A cure only costs."""
     made = [rewrite for rewrite in best.recipe.rewrites if rewrite.cures != "refused"]
     gains, prices = Counter[tuple[str, str, bool]](), Counter[tuple[str, str, bool]]()
     for rewrite, found in zip(made, best.evaluator.times(made), strict=True):
         account = gains if rewrite.cures == "slow" else prices
         account[rewrite.rule, rewrite.why, rewrite.exact] += found.saved or 0
     gains = +gains
+    total_us = min(total_us, gains.total())
     ends = (round(total_us * so_far / gains.total()) for so_far in accumulate(gains.values()))
     shares = (end - start for start, end in pairwise([0, *ends]))
     return {row: us for row, us in prices.items() if us < 0} | dict(zip(gains, shares, strict=True))

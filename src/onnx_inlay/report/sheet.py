@@ -42,8 +42,8 @@ class Sheet:
         return phrases.some(names, most)
 
     def add(self, text: str, indent: int = 0, most_lines: int | None = None) -> None:
-        shown = _wrap(text, indent, self._most and most_lines)
-        self.is_cut |= shown != _wrap(text, indent)
+        shown = wrap(text, indent, self._most and most_lines)
+        self.is_cut |= shown != wrap(text, indent)
         self.lines.append(shown)
 
     def __str__(self) -> str:
@@ -52,10 +52,10 @@ class Sheet:
 
 def labelled(label: str, text: str, column: int) -> str:
     """Give a paragraph that starts at this column, with the label to its left."""
-    return f"  {label}".ljust(column) + _wrap(text, column).lstrip()
+    return f"  {label}".ljust(column) + wrap(text, column).lstrip()
 
 
-def _wrap(text: str, indent: int = 0, most_lines: int | None = None) -> str:
+def wrap(text: str, indent: int = 0, most_lines: int | None = None) -> str:
     """A flag stays on one line with its value, however long that is, and is never cut off."""
     margin, flags = " " * indent, FLAGS.findall(text := printable(text))
     # Each run of flags is wrapped as a stand-in that fits a line. Printable text has no NUL.

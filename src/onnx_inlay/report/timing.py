@@ -96,7 +96,9 @@ def _savings(plan: Plan, total_us: int) -> list[Entry]:
         return entries
     if is_quantised(plan):
         return [Entry("quantising", _change(rest)), *entries]
-    return [*entries, Entry("their overlap", _change(rest))]  # only in a plan from before 0.5
+    has_free_ops = plan.speed and plan.speed.uncosted_ops
+    title = "taking ops with no cost for free" if has_free_ops else "their effect on each other"
+    return [*entries, Entry(title, _change(rest))]
 
 
 def _change(saved_us: int) -> str:
