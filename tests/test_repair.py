@@ -48,6 +48,15 @@ def test_a_rule_is_tried_before_nodes_are_kept_apart_or_moved(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_product_between_reshapes_that_does_not_build_is_rewritten(tmp_path):
+    net = Net()
+    y = net.MatMul(net.Reshape(net.input((2, 5, 15)), np.int64([2, 75])), net.normal(75, 25))
+    plan = compiled(net.save(tmp_path, net.Reshape(y, np.int64([2, 5, 5]))), net.feed)
+    assert [node.device for node in plan.nodes] == ["npu"] * 3
+    assert "product_as_convolution" in plan.repairs[0].cure
+
+
+@pytest.mark.slow
 def test_a_reshape_that_aborts_the_survey_is_rewritten(tmp_path):
     net = Net()
     pooled = net.ReduceMean(net.conv(net.input((1, 8, 7, 7)), 8, 8), np.array([2, 3]))

@@ -156,6 +156,19 @@ def reshape_as_squeeze(net, rng):
     return net.Reshape(net.input([*with_ones(shape), 1]), ints(*with_ones(shape)))
 
 
+def product_as_convolution(net, rng):
+    rows, width = sizes(rng, 2, 2)
+    x, weight = (
+        net.Reshape(net.input([rows, 3, width]), ints(rows, 3 * width)),
+        net.normal(3 * width, 6),
+    )
+    if rng.random() < 0.5:
+        y = net.MatMul(x, weight)
+    else:
+        y = net.Gemm(x, weight.T.copy(), net.normal(6), transB=1)
+    return y, [net.Reshape(y, ints(rows, 2, 3))]
+
+
 def gelu_as_tanh(net, rng):
     x = scaled(net, (4, 8), rng.choice([0.01, 2, 500]))
     if rng.random() < 0.5:
@@ -428,8 +441,24 @@ def _pool(net, rng, kind, **settings):
     return kind(net.input([1, 2, *sizes(rng, count, 6, 9)]), **settings)
 
 
+def norm_by_the_batch(net, rng):
+    shape = sizes(rng, rng.randint(2, 4), 3, 5)
+    scale, bias, mean, variance = (abs(net.normal(shape[1])) for _ in range(4))
+    settings = {"training_mode": 1, "momentum": rng.choice([0.9, 0.5]), "outputs": 3}
+    results = net.BatchNormalization(net.input(shape), scale, bias, mean, variance, **settings)
+    return results[0], results
+
+
 def max_pool_by_axis(net, rng):
     return _pool(net, rng, net.MaxPool)
+
+
+def indices_by_comparing(net, rng):
+    x = net.input([2, 3, *sizes(rng, 2, 4, 7)])
+    window = {"kernel_shape": sizes(rng, 2, 2, 3), "strides": sizes(rng, 2, 1, 2)}
+    settings = {"pads": sizes(rng, 4, 0, 1), "storage_order": rng.randint(0, 1), "outputs": 2}
+    results = net.MaxPool(x, **window, **settings)
+    return results[0], results
 
 
 def lp_pool_as_sums(net, rng):

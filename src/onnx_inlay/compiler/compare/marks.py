@@ -72,6 +72,8 @@ COARSE = Marks(25, 15, 10)
 """A coarse kernel scores this much. One whose constant is wrong by a tenth scores 20."""
 SAME_FORM = Marks(60, 50, 40)
 """For an exact rule. Float32 gives about 120, and half of that leaves room for sums that cancel."""
+FLOAT32_ROUNDING = decibels(16 * 2**-24)
+"""A few of its steps. They show in a zero that large terms cancel to, as in a Fourier transform."""
 CLOSE_FORM = Marks(30, 20, 10)
 """For a rule that approximates, and for a model that rounds on the CPU too."""
 USABLE_DIVERGENCE = 0.5

@@ -10,7 +10,7 @@ from itertools import islice
 from onnx_inlay.compiler.compare import metrics
 from onnx_inlay.compiler.compare.comparer import Comparer
 from onnx_inlay.compiler.compare.judge import score
-from onnx_inlay.compiler.compare.marks import CLOSE_FORM, SAME_FORM, USABLE
+from onnx_inlay.compiler.compare.marks import CLOSE_FORM, FLOAT32_ROUNDING, SAME_FORM, USABLE
 from onnx_inlay.compiler.compare.metrics import Score
 from onnx_inlay.compiler.compare.reference import Reference
 from onnx_inlay.compiler.execution.cpu import Cpu
@@ -94,7 +94,8 @@ def _difference(
     expected, actual = cpu.run(wanted, feeds), cpu.run(giving(graph, model, names), feeds)
     found = metrics.worst(score(comparer, name, expected, actual) for name in names)
     in_float32 = all(graph.values[name].dtype != "float16" for name in names)
-    marks = SAME_FORM if exact and in_float32 else CLOSE_FORM
+    is_strict = exact and in_float32 and found.overall < FLOAT32_ROUNDING
+    marks = SAME_FORM if is_strict else CLOSE_FORM
     if not exact and any(graph.nodes[n].op_type.startswith("DynamicQuantize") for n in old.nodes):
         marks = USABLE  # the difference is the source's own rounding to 8 bits
     return found if marks.met_by(found) else f"on the CPU it differs from the original: {found}"

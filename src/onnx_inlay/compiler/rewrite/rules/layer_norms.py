@@ -1,10 +1,11 @@
-"""Layer normalisations in the one form that a target takes: along the last of a few axes."""
+"""Norms by a tensor's own statistics, in the forms that a target takes."""
 
 import math
 
 import numpy as np
 
 from onnx_inlay.compiler.rewrite.builder import Builder
+from onnx_inlay.compiler.rewrite.errors import require
 from onnx_inlay.compiler.rewrite.rule import Replacement, rule
 from onnx_inlay.compiler.rewrite.shapes import cast, on_rows, reduced_axes, reshape
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
@@ -62,3 +63,21 @@ def add_then_norm(node: Node, op: Builder) -> Replacement:
 def _norm(node: Node, op: Builder, centred: bool, *inputs: Tensor) -> Tensor:
     op_type = "LayerNormalization" if centred else "SimplifiedLayerNormalization"
     return op.call(op_type, *inputs, axis=-1, epsilon=node.get("epsilon"))[0]
+
+
+@rule("BatchNormalization")
+def norm_by_the_batch(node: Node, op: Builder) -> Replacement:
+    """A model that was exported in training mode normalises each channel by its own values."""
+    require(node.get("training_mode"), "training mode")
+    x, scale, bias, *running = node.inputs
+    axes, kept = [0, *range(2, x.rank)], node.get("momentum")
+    mean = op.ReduceMean(x, axes=axes, keepdims=1)
+    centred = x - mean
+    variance = op.ReduceMean(centred * centred, axes=axes, keepdims=1)
+    gain = reshape(op, scale, mean.shape) / op.Sqrt(variance + node.get("epsilon"))
+    updates = zip(node.proto.output[1:], running, (mean, variance), strict=False)
+    return {node.y: centred * gain + reshape(op, bias, mean.shape)} | {
+        op.tensor(name): old * kept + reshape(op, new, old.shape) * (1 - kept)
+        for name, old, new in updates
+        if name
+    }

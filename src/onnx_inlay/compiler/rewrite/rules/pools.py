@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from onnx_inlay.compiler.rewrite.builder import Builder
 from onnx_inlay.compiler.rewrite.errors import require
-from onnx_inlay.compiler.rewrite.rule import rule
+from onnx_inlay.compiler.rewrite.rule import Replacement, rule
 from onnx_inlay.compiler.rewrite.rules.linear_maps import separable
-from onnx_inlay.compiler.rewrite.shapes import leading_pads, reshape, take
+from onnx_inlay.compiler.rewrite.shapes import cast, leading_pads, reshape, take
 from onnx_inlay.compiler.rewrite.views import Node, Tensor
 
 
@@ -36,6 +37,27 @@ def max_pool_by_axis(node: Node, op: Builder) -> Tensor:
             op, op.ReduceMax(by_window, axes=[1], keepdims=1) if size > 1 else picked, shape
         )
     return x
+
+
+@rule("MaxPool")
+def indices_by_comparing(node: Node, op: Builder) -> Replacement:
+    """Each index is that of the first tap in its window that holds the maximum."""
+    require(len(node.outputs) == 2 and node.x.is_float, "a pool of floats with indices")
+    x, sizes = node.x, node.x.shape[2:]
+    counted = np.arange(math.prod(sizes))
+    numbers = (
+        counted.reshape(sizes[::-1]).T if node.get("storage_order") else counted.reshape(sizes)
+    )
+    pooled = op.MaxPool(x, **node.attributes)
+    within_plane = op.constant(0, np.int32)
+    for taps in reversed([*product(*(places.T for places, _ in window_places(node)))]):
+        values = x
+        for axis, places in enumerate(taps, 2):
+            values = take(op, values, axis, places)
+        own = numbers[np.ix_(*taps)].astype(np.int32)
+        within_plane = op.Where(op.Equal(values, pooled), own, within_plane)
+    planes = np.arange(0, x.size, numbers.size).reshape(*x.shape[:2], *[1] * len(sizes))
+    return {node.y: pooled, node.outputs[1]: cast(op, within_plane + planes, np.int64)}
 
 
 def window_places(pool: Node) -> Iterator[tuple[Any, Any]]:
