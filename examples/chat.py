@@ -3,7 +3,7 @@
 pip install ".[qnn]" onnxruntime-genai torch transformers onnx-ir
 python -m examples.chat out/chat "What is the capital of France?" "And of Italy?"
 
-With no questions, it asks for them. The emulator takes about a second for each token.
+With no questions, it asks for them. The emulator takes several seconds for each token.
 """
 
 import json

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -261,6 +262,19 @@ def test_repeated_layers_are_folded(tmp_path, tab, layers):
     assert_fits(tab, f"layers-{layers}")
     click(tab, ".box.cpu", "…")
     assert words(tab, "#count").startswith(f"{layers - 1} of {6 * layers:,}: CPU 1, 3, …")
+
+
+def test_a_drawing_with_no_repeats_scrolls_and_nothing_overlaps(tmp_path, tab):
+    net = Net()
+    x = net.input()
+    for width in range(8, 24):
+        x = net.Sinh(net.Tanh(net.MatMul(x, net.normal(64 if width == 8 else width - 1, width))))
+    plan = inlay.plan(net.save(tmp_path, x), CpuTarget(refuses={"Sinh"}), rewrite=False)
+    show(tab, plan, tmp_path)
+
+    assert "see all 32" in words(tab, ".cut")
+    parts = [each.bounding_box() for each in tab.locator(".arrivals p, .box").all()]
+    assert all(one["y"] + one["height"] <= other["y"] + 1 for one, other in pairwise(parts))
 
 
 @plugin

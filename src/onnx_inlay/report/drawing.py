@@ -17,7 +17,7 @@ _FIT_UNFOLDED = 8
 _LONGEST_REPEAT = 24
 """In partitions."""
 _MOST_ABREAST = 3
-_MOST_OPS = 4
+_MOST_OPS, _LONGEST_NAME = 4, 32
 
 
 class Arrival(NamedTuple):
@@ -210,6 +210,11 @@ class _Boxes:
 def _tensors(crossings: Sequence[Crossing]) -> str | None:
     if not crossings:
         return None
-    names = [each.tensor for each in sorted(crossings, key=lambda each: -each.bytes)]
+    names = [_tail(each.tensor) for each in sorted(crossings, key=lambda each: -each.bytes)]
     total = size(sum(each.bytes for each in crossings))
     return f"{some(names, 2)}: {total}" if any(names) else total
+
+
+def _tail(name: str) -> str:
+    """An exporter's names are paths, whose ends tell them apart."""
+    return name if len(name) <= _LONGEST_NAME else f"…{name[-_LONGEST_NAME:]}"

@@ -44,7 +44,7 @@ def lost_precision(evaluation: Evaluation) -> Iterator[Issue]:
     wanted = marks.UNHARMED.overall - marks.USABLE.overall
     quality, loss = (
         partial(_margin, marks.USABLE, ROUNDING),
-        f"the model's answer falls to {before}",
+        f"the model's answer fell to {before}",
     )
     for issue in rounding_issues(evaluation, quality, [suspects], least, wanted, loss):
         yield replace(issue, inputs=evaluation.inputs)
@@ -64,7 +64,7 @@ def ruined_outputs(evaluation: Evaluation) -> Iterator[Issue]:
     least = max(simulated - least_marks.margin(worst.score), 0) if simulated >= 0 else 0
     wanted = marks.CLEAN.overall - marks.USABLE.overall if noise is ROUNDING else 0
     suspects, quality = [blame.light_nodes(cut), cut.on_npu], partial(_margin, least_marks, noise)
-    loss = f"output {name!r} falls to {worst.score}"
+    loss = f"output {name!r} fell to {worst.score}"
     issues = rounding_issues(evaluation, quality, suspects, least + marks.SPARE, wanted, loss)
     for issue in issues:
         yield replace(issue, inputs=evaluation.inputs)

@@ -113,7 +113,7 @@ def _on_a_witness(
         return
     evaluation.progress(f"finding what is lost with {witness.condition}", 0, 1)
     evaluation.evaluator.baseline.widen(trial.reference, cut.placement.held_as_floats(graph))
-    why = inputs.causing(f"the model's answer falls to {Score(overall=tried.snr_db)}")
+    why = inputs.causing(f"the model's answer fell to {Score(overall=tried.snr_db)}")
     # Where the simulation is kinder than the emulator, it must gain what the emulator lacks.
     mark = (least if is_ruined else wanted) + max(tried.simulated_db - max(tried.snr_db, 0), 0)
     suspects = [blame.light_nodes(cut), cut.on_npu]
