@@ -16,17 +16,20 @@ def quality(found: Quality) -> tuple[str, str]:
 
 
 def speed(plan: Plan, chat: Chat) -> tuple[str, str]:
+    limits = _LIMITS
+    if chat.uncosted_ops:
+        limits += f" It is less sure, with no cost for {chat.uncosted_ops:,} of the NPU's ops."
     writing, reading = chat.decode_tokens_per_s, chat.prompt_tokens_per_s
     if writing and reading:
         return f"about {roughly(writing.typical)} tokens a second", (
             f" on {plan.target.soc} while it writes ({_spread(writing)}), and "
-            f"{roughly(reading.typical)} over a prompt, by Qualcomm's estimate. {_LIMITS}"
+            f"{roughly(reading.typical)} over a prompt, by Qualcomm's estimate. {limits}"
         )
     if chat.step_us is None:
         return "not estimated", ". One of its passes has no estimate."
     return f"{chat.step_us:,} us a token", (
         f" on the reference chip, by Qualcomm's estimate. A rate for {plan.target.soc} would take "
-        f"published rates, and every layer on the NPU. {_LIMITS}"
+        f"published rates, and every layer on the NPU. {limits}"
     )
 
 
