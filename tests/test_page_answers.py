@@ -99,7 +99,7 @@ def test_a_quantised_choice_has_one_accuracy_one_time_its_gain_and_axes(tmp_path
     chosen = words(tab, "#precision strong")
     assert chosen.startswith("w")
     assert "The fastest that meets --min-snr 25" in words(tab, "#precision")
-    assert "--min-snr sets that demand" in words(tab, "#precision")
+    assert "--min-snr or --min-metric sets that demand" in words(tab, "#precision")
     assert len(figures(r"(\S+) dB", words(tab, "header"))) == 1
     assert " us" not in words(tab, "header") + words(tab, "#simulated")
     (time,) = figures(r"(\S+) ms", words(tab, "header"))

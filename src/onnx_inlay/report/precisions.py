@@ -27,7 +27,7 @@ def choice(plan: Plan) -> str:
     found = plan.precision
     assert found is not None
     flag = (
-        "--min-snr sets that demand, which picks the precision." if found.asked == "auto" else None
+        "--min-snr or --min-metric sets that demand." if found.asked == "auto" else None
     )
     return joined(_reason(found), _gain(plan, found), flag)
 
