@@ -168,7 +168,7 @@ def test_every_section_is_shown_with_no_broken_word(tmp_path, tab, plan):
     )
     long_op = replace(plan.nodes[0], op_type="LayerNormalization")
     precision = Precision("auto", "w8a16", "--min-snr 30", True, 20, 5, trials, [wide])
-    others = {"precision": precision, "verification": checked, "blockers": []}
+    others = {"precision": precision, "verification": checked, "blockers": [], "variants": []}
     tab.set_viewport_size({"width": 760, "height": 800})
     show(tab, replace(plan, nodes=[long_op, *plan.nodes[1:]], **others), tmp_path)
     for section, words in {

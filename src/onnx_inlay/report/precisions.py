@@ -26,9 +26,7 @@ def choice(plan: Plan) -> str:
     """Say why this precision was taken, what it gains, and which flag would change it."""
     found = plan.precision
     assert found is not None
-    flag = (
-        "--min-snr or --min-metric sets that demand." if found.asked == "auto" else None
-    )
+    flag = "--min-snr or --min-metric sets that demand." if found.asked == "auto" else None
     return joined(_reason(found), _gain(plan, found), flag)
 
 
