@@ -52,3 +52,9 @@ def in_process(request):
 
     with without_children():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_children_ahead(monkeypatch):
+    """One that a command in this process starts could go unused, and then serve a later test."""
+    monkeypatch.setattr("onnx_inlay.cli.compile.start_ahead", lambda module: None)
